@@ -1,0 +1,21 @@
+// What the C API calls on a GPU. Arguments are already checked, outputs are not empty, and failures throw Error.
+#pragma once
+
+#include "format/operands.h"
+
+namespace bitfold::cuda {
+
+int runtime_version();
+int driver_version();
+int device_count();
+// Cached. Throws BITFOLD_NO_DEVICE for an ordinal that does not exist.
+const bitfold_device_info& device_info(int device);
+
+void unpack(const bitfold_matrix& matrix, i64 first, i64 count, u16* out, void* stream);
+void lookup(const bitfold_matrix& matrix, const i64* ids, i64 count, u16* out, void* stream);
+void product(const bitfold_matrix& matrix, const Product& operands, const bitfold_plan& plan, u32 flags,
+             const bitfold_context& context);
+void grouped_product(const bitfold_matrix& matrix, const GroupedProduct& operands, const bitfold_options& options,
+                     void* stream);
+
+}  // namespace bitfold::cuda

@@ -1,0 +1,55 @@
+// The host side of launching kernels: errors, the current device, launch attributes.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "format/error.h"
+
+namespace bitfold::cuda {
+
+inline void check(cudaError_t result) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();  // or the next call would report it again
+  throw Error(result == cudaErrorMemoryAllocation ? BITFOLD_OUT_OF_MEMORY : BITFOLD_CUDA_ERROR,
+              cudaGetErrorString(result));
+}
+
+// Makes a device current for one call.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device) : device_(device) {
+    check(cudaGetDevice(&previous_));
+    check(cudaSetDevice(device));  // also binds a context to a thread that has none
+  }
+  ~DeviceScope() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int device_, previous_ = 0;
+};
+
+struct Launch {
+  dim3 grid, block;
+  size_t shared_bytes = 0;
+  void* stream = nullptr;
+  bool overlap = false;  // programmatic dependent launch: sm_90 and later, and the kernel must call wait_for_inputs()
+};
+
+// Lets a kernel use all of the current device's shared memory. The limit is never lowered, so threads cannot race.
+void allow_shared_memory(const void* kernel);
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), const Launch& how, const Arguments&... arguments) {
+  if (how.shared_bytes > 32 * 1024) allow_shared_memory(reinterpret_cast<const void*>(kernel));
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{how.grid,   how.block,   how.shared_bytes, static_cast<cudaStream_t>(how.stream),
+                                  &attribute, how.overlap};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+}  // namespace bitfold::cuda

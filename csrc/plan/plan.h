@@ -1,0 +1,15 @@
+// Chooses how a GPU runs a product. Pure functions of the problem and the device's facts.
+#pragma once
+
+#include "format/geometry.h"
+
+namespace bitfold::plan {
+
+// `x_aligned`: x and its row stride are multiples of 16 bytes. The plan for an unaligned x never needs more workspace
+// than the plan for an aligned one. Throws Error where the options force something that cannot run.
+bitfold_plan product(const bitfold_matrix& matrix, i64 tokens, bool x_aligned, const bitfold_options& options,
+                     const bitfold_device_info& device);
+
+int layout(const bitfold_device_info& device, u64 weights, u64 free_bytes);
+
+}  // namespace bitfold::plan
