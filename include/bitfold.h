@@ -186,6 +186,10 @@ BITFOLD_API bitfold_status bitfold_lookup(const bitfold_matrix* matrix, const in
 BITFOLD_API bitfold_status bitfold_plan_product(const bitfold_matrix* matrix, int64_t tokens,
                                                 const bitfold_options* options, bitfold_plan* plan);
 
+/* The same for a GPU that need not be present; `matrix->device` is ignored too. */
+BITFOLD_API bitfold_status bitfold_plan_product_for(const bitfold_device_info* device, const bitfold_matrix* matrix,
+                                                    int64_t tokens, const bitfold_options* options, bitfold_plan* plan);
+
 /* y[tokens, rows] = x[tokens, cols] W^T + bias[rows], for any shape; `bias` may be NULL. Sums are fp32 in a fixed
  * order and rounded once, so the same call on the same device gives the same bits. x and y must not overlap. */
 BITFOLD_API bitfold_status bitfold_product(const bitfold_matrix* matrix, const uint16_t* x, int64_t x_stride,

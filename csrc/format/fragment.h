@@ -1,0 +1,218 @@
+// One lane's decoder for one tile. Every CUDA kernel uses it, and it compiles for the host, where it is tested.
+#pragma once
+
+#include <cstring>
+
+#include "format/bits.h"
+
+#ifdef __CUDA_ARCH__
+#define BITFOLD_UNROLL _Pragma("unroll")
+#else
+#define BITFOLD_UNROLL
+#endif
+
+namespace bitfold {
+
+// A lane's share of one step's plane. `compact` has no nibbles.
+struct LanePlane {
+  u32 low[4];
+  u32 nibbles[2];
+};
+
+// The two pairs of a `fast` low word. `nibbles` is already rotated, and `bases` has each weight's row byte.
+BITFOLD_HD void fast_pairs(u32 low, u32 nibbles, u32 bases, u32& first, u32& second) {
+  const u32 high = (nibbles & 0x87878787) + bases;
+  first = pick_bytes<0x5140>(low, high);
+  second = pick_bytes<0x7362>(low, high);
+}
+
+// Where a decoder finds coded sides and the table: in the pack itself here, in shared memory in the kernels.
+struct PackMemory {
+  using Address = const u8*;
+  const u32* table;
+
+  BITFOLD_HD static u32 byte(Address at) { return *at; }
+  BITFOLD_HD static u32 word(Address at) {
+    u32 value;
+    memcpy(&value, at, 4);
+    return value;
+  }
+  BITFOLD_HD u32 entry(u32 window) const {
+    const float converted = float(window >> 8);  // exact, and dropping 8 bits leaves the index alone
+    u32 bits;
+    memcpy(&bits, &converted, 4);
+    return table[bits >> 18 & 255];
+  }
+};
+
+// One of the two runs of codes that a lane reads. It moves at most a word a step, whatever the bits are.
+template <class Memory, bool kBackward>
+class Chain {
+ public:
+  using Address = typename Memory::Address;
+
+  BITFOLD_HD void open(Address codes, int bit) {
+    cursor_ = codes + ((bit - int(kBackward)) >> 5) * 4;
+    position_ = kBackward ? -bit : bit;
+    near_ = read();
+    cursor_ += kStride;
+    far_ = read();
+  }
+
+  // The table entries of a fragment's four pairs.
+  BITFOLD_HD void decode(const Memory& memory, u32* entries) {
+    u32 window = funnel_left(near_, far_, position_);
+    const u32 before = position_;
+    BITFOLD_UNROLL
+    for (int i = 0; i < 4; i++) {
+      entries[i] = memory.entry(window);
+      window = funnel_left(window, 0, entries[i]);
+      position_ += entries[i];  // the symbols land in bits that nothing reads
+    }
+    if ((before ^ position_) & 32) {
+      near_ = far_;
+      cursor_ += kStride;
+      far_ = read();
+    }
+  }
+
+ private:
+  static constexpr int kStride = kBackward ? -4 : 4;
+
+  BITFOLD_HD u32 read() const { return kBackward ? reverse_bits(Memory::word(cursor_)) : Memory::word(cursor_); }
+
+  Address cursor_;
+  u32 near_, far_, position_;
+};
+
+// What only unusual tiles need, read straight from the pack. Kernels pass a type that finds these only when asked.
+struct RareParts {
+  const u32* side;
+  const u8* shifts;  // of the tile's first column; unused without kColumnShifts
+
+  BITFOLD_HD const u32* raw_side() const { return side; }
+  BITFOLD_HD const u8* column_shifts() const { return shifts; }
+};
+
+template <int kLayout, class Memory>
+class TileDecoder {
+ public:
+  using Address = typename Memory::Address;
+  static constexpr bool kCompact = kLayout == BITFOLD_LAYOUT_COMPACT;
+
+  BITFOLD_HD TileDecoder(Memory memory, u32 lane, u32 flags) : memory_(memory), lane_(lane), flags_(flags) {}
+
+  // `row_bytes` has the bytes of the lane's two rows in its low half. Steps from `steps` on decode to zeros, so a tile
+  // of no steps stands for one beyond the matrix. For that and for a raw tile, `side` may be any 160 readable bytes.
+  BITFOLD_HD void open(Address side, u32 words, int steps, u32 row_bytes) {
+    steps_ = steps;
+    raw_ = words == raw_side_words(kLayout, steps);
+    unusual_ = raw_ || flags_ || steps < kTileSteps;
+    patches_end_ = side + words * 4;
+    if constexpr (kCompact) {
+      const u32 head = Memory::word(side);
+      const int slope = head & 0xFFFF, base = int(lane_) * slope - int(head >> 24);
+      const int start = base + int(Memory::byte(side + 3 + lane_));
+      const int end = base + slope + int(Memory::byte(side + 4 + lane_));
+      forward_.open(side + 4 * kSideHeadWords, raw_ ? kIdleBit : start);
+      backward_.open(side + 4 * kSideHeadWords, raw_ ? kIdleBit : end);
+      patch_at_ = raw_ ? patches_end_ : patches_end_ - (head >> 16 & 255) * 4;
+      rows_[0] = (row_bytes & 255) * 0x00800080;
+      rows_[1] = (row_bytes >> 8) * 0x00800080;
+    } else {
+      patch_at_ = raw_ ? patches_end_ : side;
+      rows_[0] = raw_ ? 0 : pick_bytes<0x1100>(row_bytes, 0);
+    }
+    read_patch();
+  }
+
+  // Steps must come in order.
+  template <class Rare>
+  BITFOLD_HD void decode(int step, const LanePlane& plane, const Rare& rare, u32 (&pairs)[kPairs]) {
+    if constexpr (kCompact) {
+      forward_.decode(memory_, pairs);
+      backward_.decode(memory_, pairs + 4);
+      BITFOLD_UNROLL
+      for (int p = 0; p < kPairs; p++) {
+        pairs[p] = blend<kSignMantissa>(of_pair(plane.low[p / 2], p), pairs[p] + rows_[p % 2]);
+      }
+    } else {
+      BITFOLD_UNROLL
+      for (int q = 0; q < 4; q++) {
+        fast_pairs(plane.low[q], of_quad(plane.nibbles[q / 2], q), rows_[0], pairs[2 * q], pairs[2 * q + 1]);
+      }
+    }
+    // One branch, the same for the whole warp, guards everything that most steps do without.
+    const u32 next_step = u32(step + 1) << 27;
+    if (__builtin_expect(unusual_ || patch_ < next_step, 0)) {
+      if (unusual_) override_exponents(step, rare, pairs);
+      while (patch_ < next_step) apply_patch(pairs);
+      if (flags_ & kColumnShifts && step < steps_) shift_columns(rare.column_shifts() + step * kStepCols, pairs);
+    }
+  }
+
+ private:
+  static constexpr int kIdleBit = 384;  // chains with nothing to read wander at most ten words from here
+
+  BITFOLD_HD static u32 of_pair(u32 word, int pair) { return pair % 2 ? rotate_left(word, 8) : word; }
+  BITFOLD_HD static u32 of_quad(u32 word, int quad) { return quad % 2 ? rotate_left(word, 4) : word; }
+
+  BITFOLD_HD void read_patch() { patch_ = patch_at_ < patches_end_ ? Memory::word(patch_at_) : ~0u; }
+
+  BITFOLD_HD void apply_patch(u32 (&pairs)[kPairs]) {
+    const u32 flip = (patch_ & 0x00FF00FF) << 7;
+    const u32 chosen = u32((patch_ >> 8 & 255) == lane_) << (patch_ >> 24 & 7);
+    patch_at_ += 4;
+    read_patch();
+    BITFOLD_UNROLL
+    for (int p = 0; p < kPairs; p++) {  // a computed index would move the pairs out of registers
+      if (chosen & 1u << p) pairs[p] ^= flip;
+    }
+  }
+
+  template <class Rare>
+  BITFOLD_HD void override_exponents(int step, const Rare& rare, u32 (&pairs)[kPairs]) const {
+    if (step >= steps_) {
+      BITFOLD_UNROLL
+      for (int p = 0; p < kPairs; p++) pairs[p] = 0;
+    } else if (raw_) {
+      const u32* words = rare.raw_side() + (step * kLanes + lane_) * (kCompact ? 4 : 2);
+      BITFOLD_UNROLL
+      for (int p = 0; p < kPairs; p++) {
+        if constexpr (kCompact) {
+          pairs[p] = blend<kSignMantissa>(pairs[p], of_pair(words[p / 2], p));
+        } else {
+          const u32 tops = of_quad(words[p / 4], p / 2) & 0x78787878;
+          pairs[p] |= p % 2 ? pick_bytes<0x3424>(tops, 0) : pick_bytes<0x1404>(tops, 0);
+        }
+      }
+    } else if (!kCompact && flags_ & kZeroSymbol) {
+      BITFOLD_UNROLL
+      for (int p = 0; p < kPairs; p++) {
+        const u32 base = p % 2 ? pick_bytes<0x2424>(rows_[0], 0) : pick_bytes<0x0404>(rows_[0], 0);
+        const u32 above_base = (((pairs[p] ^ base) & 0x7F007F00) + 0x7F007F00) & 0x80008000;
+        pairs[p] &= (above_base - (above_base >> 7)) | 0x80FF80FF;
+      }
+    }
+  }
+
+  BITFOLD_HD void shift_columns(const u8* shifts, u32 (&pairs)[kPairs]) const {
+    BITFOLD_UNROLL
+    for (int p = 0; p < kPairs; p++) {
+      const u8* at = shifts + pair_col(lane_, p);
+      const u32 both = u32(at[0]) << 7 | u32(at[1]) << 23;
+      pairs[p] = blend<kSignMantissa>(pairs[p], (pairs[p] & kExponents) + both);
+    }
+  }
+
+  Memory memory_;
+  u32 lane_, flags_;
+  Chain<Memory, false> forward_;
+  Chain<Memory, true> backward_;
+  Address patch_at_, patches_end_;
+  u32 patch_, rows_[2];
+  int steps_;
+  bool raw_, unusual_;
+};
+
+}  // namespace bitfold
