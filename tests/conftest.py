@@ -1,0 +1,44 @@
+import os
+from functools import cache
+
+import pytest
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+@cache
+def has_gpu():
+    import torch
+
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    slow = config.getoption("--slow") or "slow" in config.getoption("markexpr")
+    for item in items:
+        if "real_model" in item.fixturenames and not os.environ.get("BITFOLD_TEST_MODEL"):
+            item.add_marker(pytest.mark.hub)
+        if item.get_closest_marker("slow") and not slow:
+            item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
+        elif item.get_closest_marker("gpu") and not has_gpu():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU, Ampere or later"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """A folder of real bf16 weights, as a str: $BITFOLD_TEST_MODEL (which may lack a tokenizer), or else SmolLM2."""
+    if folder := os.environ.get("BITFOLD_TEST_MODEL"):
+        return folder
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
