@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.24...4.1)
+
+file(STRINGS src/bitfold/__init__.py version_line REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(bitfold VERSION ${version} LANGUAGES CXX)
+
+set(BITFOLD_CUDA "" CACHE STRING "auto, off, all, or compute capabilities such as 80,90. Default: $BITFOLD_CUDA, or auto")
+option(BITFOLD_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(cmake/cuda.cmake)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/csrc/cuda/")
+add_library(bitfold SHARED ${sources})
+add_library(bitfold::bitfold ALIAS bitfold)
+target_include_directories(bitfold
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+  PRIVATE csrc)
+target_link_libraries(bitfold PRIVATE Threads::Threads)
+set_target_properties(bitfold PROPERTIES
+  CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF
+  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
+  COMPILE_WARNING_AS_ERROR ${BITFOLD_WERROR})
+# No contraction, or results would depend on the compiler's choice of fused multiply-adds.
+target_compile_options(bitfold PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-ffp-contract=off>")
+
+# Hidden visibility alone would still export the standard library's templates.
+if(APPLE)
+  target_link_options(bitfold PRIVATE "LINKER:-exported_symbol,_bitfold_*")
+else()
+  # nodelete: the thread pool's workers outlive a dlclose.
+  target_link_options(bitfold PRIVATE
+    "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" "LINKER:-z,nodelete" "LINKER:--no-undefined")
+endif()
+
+bitfold_add_cuda(bitfold)
+include(cmake/install.cmake)
