@@ -1,0 +1,8 @@
+"""Finding, reading, writing and verifying checkpoints, plain or packed. Importing this does not import torch."""
+
+from bitfold.checkpoint.files import CheckpointError
+from bitfold.checkpoint.finding import resolve
+from bitfold.checkpoint.model import Checkpoint, TensorInfo
+from bitfold.checkpoint.saving import save
+
+__all__ = ["Checkpoint", "CheckpointError", "TensorInfo", "resolve", "save"]

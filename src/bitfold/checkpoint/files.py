@@ -1,0 +1,106 @@
+"""Opening untrusted files: the limits, and the faults that any kind of file can have."""
+
+import hashlib
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from bitfold.errors import BitfoldError
+
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+MAX_JSON_BYTES = 256 << 20
+MAX_TENSORS = 1_000_000
+MAX_FILES = 10_000
+MAX_DIMENSIONS = 16
+
+CHUNK_BYTES = 16 << 20
+FETCH_AGAIN = "Download or copy it again."
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class CheckpointError(BitfoldError, OSError):
+    """A checkpoint cannot be found, read or written."""
+
+
+def check_limit(count: int, limit: int, what: str, where: object) -> None:
+    if count > limit:
+        raise CheckpointError(
+            f"{where} has {count:,} {what}, and Bitfold's limit is {limit:,}. If the file is damaged, fetch it again."
+        )
+
+
+def check_name(name: object, where: object) -> str:
+    """Returns a file name found in an index or a manifest, if it stays inside its folder."""
+    if (
+        not isinstance(name, str)
+        or not name.isprintable()
+        or "\\" in name
+        or any(part in ("", ".", "..") for part in name.split("/"))
+    ):
+        raise CheckpointError(
+            f"{where} names the file {name!r}, which is not a plain path inside its folder. "
+            "Correct the name, or get the checkpoint from a source that you trust."
+        )
+    return name
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+    """Opens a regular file that holds real content, and gives its size too."""
+    try:
+        status = os.stat(path)
+        # A pipe or a device would block, or never end.
+        if not stat.S_ISREG(status.st_mode):
+            raise CheckpointError(f"{path} is not a regular file. Put the file itself there.")
+        file = open(path, "rb")  # noqa: SIM115
+    except CheckpointError:
+        raise
+    except FileNotFoundError as error:
+        cause = "a link to a file that does not exist" if path.is_symlink() else "missing"
+        raise CheckpointError(f"{path} is {cause}. {FETCH_AGAIN}") from error
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+    with file:
+        if status.st_size < 1024 and file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise CheckpointError(
+                f"{path} is a Git LFS pointer, not the file itself. "
+                "Run `git lfs pull` in its repository, or give the model's Hub id instead."
+            )
+        file.seek(0)
+        yield file, status.st_size
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a JSON object in UTF-8, with or without a BOM, or in UTF-16."""
+    with open_file(path) as (file, size):
+        check_limit(size, MAX_JSON_BYTES, "bytes", path)
+        data = file.read()
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}. Correct it, or fetch it again.") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object. Correct it, or fetch it again.")
+    return value
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    with open(path, "x", encoding="utf-8") as file:
+        json.dump(value, file, indent=2)
+        file.write("\n")
+
+
+def hash_file(path: Path, copy_to: Path | None = None) -> str:
+    """The SHA-256 of a file, which is copied on the way if asked."""
+    digest = hashlib.sha256()
+    if copy_to:
+        copy_to.parent.mkdir(parents=True, exist_ok=True)
+    with open_file(path) as (file, _), open(copy_to or os.devnull, "xb" if copy_to else "wb") as copy:
+        while chunk := file.read(CHUNK_BYTES):
+            digest.update(chunk)
+            copy.write(chunk)
+    return digest.hexdigest()

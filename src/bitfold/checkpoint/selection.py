@@ -1,0 +1,134 @@
+"""Which of a plain folder's files make up the model."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from bitfold.checkpoint.files import MAX_FILES, MAX_TENSORS, CheckpointError, check_limit, check_name, read_json
+from bitfold.checkpoint.folder import Folder
+from bitfold.checkpoint.guard import SOURCE_CONFIG
+
+PIPELINE_INDEX = "model_index.json"
+_STEMS = ("model", "diffusion_pytorch_model")
+_SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(\..*)?\.safetensors")
+_INDEX = re.compile(r".*\.safetensors\.(.*\.)?index\.(.*\.)?json")
+_COMPANION = re.compile(
+    r".*\.(json|txt|model|jinja|py|md|tiktoken|spm|ya?ml|codes|vocab)|(tokenizer|vocab|licen[cs]e|notice).*", re.I
+)
+PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+@dataclass(frozen=True)
+class Selection:
+    files: list[str]
+    index: str | None = None
+    places: dict[str, str] = field(default_factory=dict)  # tensor: file, as the index has it
+
+
+def _indexed(folder: Folder, index: str) -> Selection:
+    path = folder.path(index)
+    places = read_json(path).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise CheckpointError(f"{path} has no weight_map that lists tensors. Correct it, or fetch it again.")
+    check_limit(len(places), MAX_TENSORS, "tensors", path)
+    places = {
+        tensor: check_name(file.removeprefix("./") if isinstance(file, str) else file, path)
+        for tensor, file in places.items()
+    }
+    files = sorted(set(places.values()))
+    check_limit(len(files), MAX_FILES, "files", path)
+    for file in files:
+        if not folder.has(file):
+            raise CheckpointError(
+                f"{path} names the shard {file}, which is missing. "
+                f"Download it, or remove the index if it is left over from other files.{folder.remark}"
+            )
+    return Selection(files, index, places)
+
+
+def named(folder: Folder, name: str) -> Selection:
+    """One weight file, or the files of one index."""
+    return _indexed(folder, name) if name.endswith(".json") else Selection([name])
+
+
+def _usual_names(variant: str | None) -> Iterator[str]:
+    tag = f".{variant}" if variant else ""
+    for stem in _STEMS:
+        yield f"{stem}.safetensors.index{tag}.json"
+        yield f"{stem}{tag}.safetensors.index.json"
+        yield f"{stem}.safetensors{tag}.index.json"
+        yield f"{stem}{tag}.safetensors"
+
+
+def usual(folder: Folder, variant: str | None) -> Selection | None:
+    """The weights under the names that transformers and diffusers give them."""
+    return next((named(folder, name) for name in _usual_names(variant) if folder.has(name)), None)
+
+
+def _whole_set_of_shards(folder: Folder, files: list[str]) -> bool:
+    shards = [shard for file in files if (shard := _SHARD.fullmatch(file))]
+    if len(shards) < len(files) or len({shard.group(1, 3, 4) for shard in shards}) != 1:
+        return False
+    if len(shards) < int(shards[0][3]):
+        raise CheckpointError(
+            f"{folder.label} has {len(shards)} of {int(shards[0][3])} shards like {files[0]}, and no index. "
+            f"Download the rest.{folder.remark}"
+        )
+    return True
+
+
+def choose(folder: Folder, variant: str | None, configured: object) -> Selection | None:
+    """The folder's weights. As in diffusers, a folder that lacks `variant` gives its default ones."""
+    if isinstance(configured, str) and folder.has(check_name(configured, f"The config of {folder.label}")):
+        return named(folder, configured)
+    for tag in (variant, None, "bf16"):
+        if selection := usual(folder, tag):
+            return selection
+    listing = folder.listing()
+    indexes = [name for name in listing if _INDEX.fullmatch(name)]
+    files = [name for name in listing if name.endswith(".safetensors")]
+    if len(indexes) == 1:
+        return _indexed(folder, indexes[0])
+    if not files:
+        return None
+    if not indexes and (_whole_set_of_shards(folder, files) or len(files) == 1):
+        return Selection(files)
+    choices = indexes or files
+    raise CheckpointError(
+        f"{folder.label} holds several checkpoints ({', '.join(choices[:5])}{', ...' * (len(choices) > 5)}). "
+        f"Name one, as in {folder.label.rstrip('/')}/{choices[0]}, or give a variant."
+    )
+
+
+def is_weights(name: str) -> bool:
+    return name.endswith(".safetensors") or bool(_INDEX.fullmatch(name))
+
+
+def is_companion(name: str) -> bool:
+    """Whether a file is config, tokenizer, code or licence, and so travels with the weights."""
+    return bool(_COMPANION.fullmatch(name)) and ".index." not in name and name != SOURCE_CONFIG and name[-1] != "/"
+
+
+def subfolders(folder: Folder) -> list[str]:
+    """The subfolders that belong to the model: a diffusers pipeline's parts, and the like."""
+    present = [name[:-1] for name in folder.listing() if name.endswith("/")]
+    if folder.has(PIPELINE_INDEX):
+        parts = read_json(folder.path(PIPELINE_INDEX))
+        return [name for name in present if name in parts]
+    # sentence-transformers numbers its modules: 1_Pooling, 2_Dense.
+    numbered = folder.has("modules.json")
+    return [name for name in present if name.endswith("chat_templates") or (numbered and re.match(r"\d+_", name))]
+
+
+def no_weights(folder: Folder) -> CheckpointError:
+    listing = folder.listing()
+    if found := [name for name in listing if name.endswith(".gguf")]:
+        advice = f"It has GGUF files ({found[0]}), which Bitfold does not read: use the original bf16 model instead."
+    elif found := [name for name in listing if name.endswith(PICKLES)]:
+        advice = (
+            f"It has pickled files ({found[0]}), which Bitfold never opens because they can run code. If you trust "
+            "them, convert them to safetensors by loading the model and calling save_pretrained."
+        )
+    else:
+        advice = "Give a model's folder, its Hub id, or a .safetensors file."
+    return CheckpointError(f"{folder.label} has no safetensors weights. {advice}{folder.remark}")

@@ -1,0 +1,64 @@
+"""Checking a packed folder against its own hashes, and against its source."""
+
+import re
+from collections.abc import Iterator
+
+from bitfold.checkpoint import codec
+from bitfold.checkpoint.files import FETCH_AGAIN, hash_file
+from bitfold.checkpoint.model import Checkpoint, TensorInfo
+from bitfold.checkpoint.packing import Progress, no_progress, require_packed
+from bitfold.errors import BitfoldError, OutOfMemoryError
+
+_VARIANT = re.compile(r"(?:diffusion_pytorch_)?model(?:-\d+-of-\d+)?\.(\w+)(?:-\d+-of-\d+)?\.safetensors")
+
+
+def variant_of(packed: Checkpoint) -> str | None:
+    """The variant that a folder was packed from, going by its files' names."""
+    matches = (_VARIANT.fullmatch(name) for _, part in packed.walk() for name in part.shards)
+    return next((match[1] for match in matches if match), None)
+
+
+def _own_faults(part: Checkpoint, advance: Progress) -> Iterator[str]:
+    for shard in part.shards.values():
+        for info in shard.tensors.values():
+            try:
+                for _ in part.source_slices(info):
+                    pass
+            except OutOfMemoryError:
+                raise
+            except BitfoldError as error:
+                yield str(error)
+            advance(info.nbytes)
+    for name, digest in part.manifest.files.items() if part.manifest else ():
+        try:
+            if hash_file(part.path(name)) != digest:
+                yield f"{part.folder / name} has changed since it was packed. If that was not meant: {FETCH_AGAIN}"
+        except BitfoldError as error:
+            yield str(error)
+
+
+def _tensors(checkpoint: Checkpoint) -> dict[str, tuple[Checkpoint, TensorInfo]]:
+    return {prefix + name: (part, info) for prefix, part in checkpoint.walk() for name, info in part.tensors.items()}
+
+
+def _differences(packed: Checkpoint, source: Checkpoint, advance: Progress) -> Iterator[str]:
+    ours, theirs = _tensors(packed), _tensors(source)
+    remedy = "Check that this is its source, or pack it again."
+    for name, (part, info) in theirs.items():
+        if name not in ours:
+            yield f"Tensor {name} of {source.name} is not in {packed.name}. {remedy}"
+        else:
+            own_part, own = ours[name]
+            digest = own.record.sha256 if own.record else codec.sha256(own_part.source_slices(own))
+            if (own.dtype, own.shape, digest) != (info.dtype, info.shape, codec.sha256(part.source_slices(info))):
+                yield f"Tensor {name} differs between {packed.name} and {source.name}. {remedy}"
+        advance(info.nbytes)
+    for name in sorted(ours.keys() - theirs.keys()):
+        yield f"Tensor {name} of {packed.name} is not in {source.name}. {remedy}"
+
+
+def verify(packed: Checkpoint, against: Checkpoint | None = None, advance: Progress = no_progress) -> list[str]:
+    """Decodes every tensor, checks every hash, and returns what is wrong."""
+    require_packed(packed)
+    faults = [fault for _, part in packed.walk() for fault in _own_faults(part, advance)]
+    return faults + (list(_differences(packed, against, advance)) if against else [])

@@ -1,0 +1,79 @@
+"""The `bitfold` command. However it fails, it prints one message and exits non-zero."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from bitfold.errors import BitfoldError
+
+__all__ = ["main"]
+
+
+class _Stopped(BaseException):
+    """A signal, raised so that half-written output is cleared away."""
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise _Stopped(signal.Signals(number))
+
+
+def _explain(error: BaseException) -> str:
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    # Host libraries wrap what is raised inside their loaders.
+    if ours := next((link for link in chain if isinstance(link, BitfoldError)), None):
+        return str(ours)
+    for link in chain:
+        text = str(link).lower()
+        if isinstance(link, MemoryError) or "out of memory" in text or "allocate memory" in text:
+            place = "The GPU" if "cuda" in text else "This machine"
+            return f"{place} ran out of memory. Close other programs or use a smaller model; see `bitfold fit`."
+    text = str(error).strip()
+    if text and isinstance(error, OSError | ValueError | ImportError):
+        return text
+    return f"{type(error).__name__}: {text}".rstrip(": .") + ". Set BITFOLD_DEBUG=1 to see where this was raised."
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    from bitfold.cli.app import invoke
+
+    status = invoke(sys.argv[1:] if arguments is None else list(arguments))
+    if sys.stdout:
+        sys.stdout.flush()
+    return status
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    # A signal that is ignored, as under nohup, stays so.
+    handled = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        for number in handled:
+            signal.signal(number, _stop)
+        sys.exit(_run(arguments))
+    except KeyboardInterrupt:
+        message, status = "Interrupted.", 128 + signal.SIGINT
+    except _Stopped as stopped:
+        message, status = f"Stopped by {stopped.args[0].name}.", 128 + stopped.args[0]
+    except BrokenPipeError:
+        message, status = "The output was closed before all of it was written.", 128 + signal.SIGPIPE
+    except Exception as error:
+        if os.environ.get("BITFOLD_DEBUG") == "1":
+            raise
+        message, status = _explain(error), 1
+    finally:
+        for number in handled:
+            signal.signal(number, signal.SIG_DFL)
+    from bitfold.cli.text import clean
+
+    try:
+        sys.stdout.flush()
+    except (OSError, AttributeError):
+        # Python would try again as it exits, and print a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    with suppress(OSError):
+        print(f"bitfold: {clean(message)}", file=sys.stderr)
+    sys.exit(status)

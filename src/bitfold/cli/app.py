@@ -1,0 +1,62 @@
+"""The commands, and the options that belong to none of them."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+import bitfold
+
+COMMANDS = ("run", "pack", "unpack", "verify", "inspect", "fit", "doctor", "bench", "eval", "serve")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"bitfold {bitfold.__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Run models from losslessly packed bf16 weights, in about a third less memory."""
+
+
+def build() -> typer.Typer:
+    app = typer.Typer(
+        callback=_options,
+        add_completion=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    for name in COMMANDS:
+        if not find_spec(f"bitfold.cli.{name}"):
+            continue
+        module = import_module(f"bitfold.cli.{name}")
+        if isinstance(module.command, typer.Typer):
+            app.add_typer(module.command, name=name)
+        else:
+            app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
+    return app
+
+
+def invoke(arguments: list[str]) -> int:
+    """Runs a command and gives its exit status. Unlike typer's own runner, it lets Ctrl-C and a closed pipe through."""
+    command = typer.main.get_command(build())
+    try:
+        with command.make_context("bitfold", arguments or ["--help"]) as context:
+            command.invoke(context)
+    except typer.Exit as done:
+        return done.exit_code
+    except typer.Abort:
+        raise KeyboardInterrupt from None
+    except Exception as error:
+        # A usage error. Its class moved from click into typer, which does not export it.
+        if not (hasattr(error, "show") and hasattr(error, "exit_code")):
+            raise
+        error.show()
+        return int(error.exit_code)
+    return 0

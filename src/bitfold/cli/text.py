@@ -1,0 +1,18 @@
+"""Text for a terminal."""
+
+import re
+
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def clean(text: object) -> str:
+    """Spells out control codes, so that a file's or a model's words cannot drive the terminal."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text).replace("\r\n", "\n"))
+
+
+def size(count: float) -> str:
+    """Bytes in decimal units, as disks and the Hub count them."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(count) >= scale:
+            return f"{count / scale:.{2 if scale >= 1e9 else 1}f} {unit}"
+    return f"{count:.0f} B"

@@ -1,0 +1,36 @@
+"""`bitfold verify`."""
+
+from typing import Annotated
+
+import typer
+
+from bitfold.cli.options import Packed, Revision
+from bitfold.cli.output import JsonFlag, print_json, progress, say, size
+from bitfold.errors import DamagedError
+
+
+def command(
+    packed: Packed,
+    against: Annotated[str | None, typer.Option(help="Also compare with this checkpoint.", metavar="SOURCE")] = None,
+    revision: Revision = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Decode a packed folder and check it against its source's hashes."""
+    from bitfold.checkpoint import packing, resolve, verifying
+
+    packing.require_packed(resolve(packed, revision=revision, download=False))
+    checkpoint = resolve(packed, revision=revision)
+    source = None if against is None else resolve(against, variant=verifying.variant_of(checkpoint))
+    total = packing.source_bytes(checkpoint)
+    tensors = sum(len(part.tensors) for _, part in checkpoint.walk())
+    with progress("Verifying", total + (packing.source_bytes(source) if source else 0)) as advance:
+        faults = verifying.verify(checkpoint, source, advance)
+        if as_json:
+            summary = {"packed": packed, "against": against, "tensors": tensors, "bytes": total}
+            print_json({"ok": not faults, **summary, "faults": faults})
+        if faults:
+            more = f" That is the first of {len(faults)} faults; --json lists them all." if faults[1:] else ""
+            raise DamagedError(faults[0] + more)
+    if not as_json:
+        compared = f", and equal those of {against}" if source else ""
+        say(f"{packed} is sound: its {tensors} tensors ({size(total)}) decode to their SHA-256{compared}.")
