@@ -1,0 +1,29 @@
+// Reads a validated pack of any layout, a strip and a tile at a time.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace bitfold::cpu {
+
+class Reader {
+ public:
+  explicit Reader(const bitfold_matrix& matrix);
+
+  i64 rows() const { return matrix_.rows; }
+  i64 cols() const { return matrix_.cols; }
+
+  // Writes the 16 rows of the tile that starts at column `col`, in whole steps. Columns beyond the matrix are zeros,
+  // and rows beyond it have no meaning.
+  void read(i64 strip, i64 col, u16* out, i64 stride) const;
+
+ private:
+  const bitfold_matrix matrix_;
+  const Geometry geometry_;
+  const Kernels& kernels_;
+  CodeTable table_;
+};
+
+// How many of `threads` are worth waking for `work`, counted in weights decoded.
+int useful_threads(double work, int threads);
+
+}  // namespace bitfold::cpu

@@ -1,0 +1,92 @@
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <string>
+#include <vector>
+
+#include "cpu/backend.h"
+#include "cpu/reader.h"
+#include "cpu/threads.h"
+#include "format/error.h"
+
+namespace bitfold::cpu {
+namespace {
+
+const u16* plain_row(const bitfold_matrix& matrix, i64 row) {
+  return static_cast<const u16*>(matrix.data) + sizeof(Header) / sizeof(u16) + row * matrix.cols;
+}
+
+// A tile decoded aside, for callers that want only part of it.
+class TileCopy {
+ public:
+  TileCopy(const Reader& reader, i64 strip, i64 col) : width_(std::min<i64>(kTileCols, reader.cols() - col)) {
+    reader.read(strip, col, weights_[0], kTileCols);
+  }
+  void copy_row(i64 row, u16* out) const { memcpy(out, weights_[row % kStripRows], sizeof(u16) * width_); }
+
+ private:
+  alignas(64) u16 weights_[kStripRows][kTileCols];
+  i64 width_;
+};
+
+// Writes rows `begin` up to `end`, which lie in one strip.
+void unpack_rows(const Reader& reader, i64 begin, i64 end, u16* out) {
+  const i64 cols = reader.cols(), strip = begin / kStripRows;
+  for (i64 col = 0; col < cols; col += kTileCols) {
+    if (end - begin == kStripRows && (col + kTileCols <= cols || cols % kStepCols == 0)) {
+      reader.read(strip, col, out + col, cols);
+    } else {
+      const TileCopy tile(reader, strip, col);
+      for (i64 row = begin; row < end; ++row) tile.copy_row(row, out + (row - begin) * cols + col);
+    }
+  }
+}
+
+}  // namespace
+
+void unpack(const bitfold_matrix& matrix, i64 first, i64 count, u16* out, int threads) {
+  const i64 cols = matrix.cols, top = first / kStripRows;
+  const Reader reader(matrix);
+  const i64 strips = ceil_div<i64>(first + count, kStripRows) - top;
+  parallel_for(strips, useful_threads(double(count) * cols, threads), [&](i64 from, i64 to) {
+    for (i64 strip = top + from; strip < top + to; ++strip) {
+      const i64 begin = std::max(first, strip * kStripRows), end = std::min(first + count, (strip + 1) * kStripRows);
+      u16* rows = out + (begin - first) * cols;
+      if (matrix.layout == BITFOLD_LAYOUT_PLAIN) {
+        std::copy_n(plain_row(matrix, begin), (end - begin) * cols, rows);
+      } else {
+        unpack_rows(reader, begin, end, rows);
+      }
+    }
+  });
+}
+
+void lookup(const bitfold_matrix& matrix, const i64* ids, i64 count, u16* out, int threads) {
+  const i64 cols = matrix.cols;
+  for (i64 i = 0; i < count; ++i) {
+    if (ids[i] >= 0 && ids[i] < matrix.rows) continue;
+    throw Error(BITFOLD_BAD_ARGUMENT, "id " + std::to_string(ids[i]) + " is out of range for a matrix of " +
+                                          std::to_string(matrix.rows) + " rows");
+  }
+  if (matrix.layout == BITFOLD_LAYOUT_PLAIN) {
+    for (i64 i = 0; i < count; ++i) std::copy_n(plain_row(matrix, ids[i]), cols, out + i * cols);
+    return;
+  }
+  // In order of id, so that the ids of one strip share its decoding.
+  std::vector<i64> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(), [&](i64 a, i64 b) { return ids[a] < ids[b]; });
+  const Reader reader(matrix);
+  parallel_for(count, useful_threads(double(count) * cols * kStripRows, threads), [&](i64 begin, i64 end) {
+    for (i64 next = begin; begin < end; begin = next) {
+      const i64 strip = ids[order[begin]] / kStripRows;
+      while (next < end && ids[order[next]] / kStripRows == strip) ++next;
+      for (i64 col = 0; col < cols; col += kTileCols) {
+        const TileCopy tile(reader, strip, col);
+        for (i64 i = begin; i < next; ++i) tile.copy_row(ids[order[i]], out + order[i] * cols + col);
+      }
+    }
+  });
+}
+
+}  // namespace bitfold::cpu
