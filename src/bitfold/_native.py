@@ -1,0 +1,86 @@
+"""Hands torch's memory, devices and streams to the C library."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bitfold import _lib
+from bitfold.errors import DeviceError
+
+
+class Header(NamedTuple):
+    """What the library must be told about a valid pack besides its bytes."""
+
+    rows: int
+    cols: int
+    layout: int
+    flags: int
+    max_side: int
+
+    @classmethod
+    def of(cls, matrix: _lib.Matrix) -> "Header":
+        return cls(matrix.rows, matrix.cols, matrix.layout, matrix.flags, matrix.max_side)
+
+
+def ordinal(device: torch.device) -> int:
+    if device.type == "cpu":
+        return _lib.HOST
+    if device.type != "cuda":
+        raise DeviceError(f"Bitfold runs on CPUs and NVIDIA GPUs, not on '{device}'. Move the tensor to one of them.")
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
+def matrix(blob: Tensor, header: Sequence[int]) -> _lib.Matrix:
+    rows, cols, layout, flags, max_side = header
+    return _lib.Matrix(blob.data_ptr(), blob.numel(), rows, cols, blob.get_device(), layout, flags, max_side)
+
+
+def stream(device: int) -> int:
+    # The public `current_stream` builds an object, which costs more than a launch.
+    return 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)
+
+
+def context(device: int, workspace: Tensor | None = None) -> _lib.Context:
+    threads = torch.get_num_threads() if device < 0 else 0
+    if workspace is None:
+        return _lib.Context(stream(device), None, 0, threads)
+    return _lib.Context(stream(device), workspace.data_ptr(), workspace.numel(), threads)
+
+
+def settle(blob: Tensor) -> Tensor:
+    """Makes a pack that was just written safe to use, without waiting for it.
+
+    A product may read its pack while the kernel before it still runs, so that kernel must be some other one.
+    """
+    if blob.is_cuda:
+        blob.new_empty(1).fill_(1)
+    return blob
+
+
+def pack(weights: Tensor, layout: int) -> tuple[Tensor, Header]:
+    """Packs a contiguous bf16 matrix on its own device."""
+    rows, cols = weights.shape
+    device = ordinal(weights.device)
+    workspace = weights.new_empty(_lib.pack_workspace(rows, cols, device), dtype=torch.uint8)
+    call = context(device, workspace)
+    size = _lib.pack_measure(weights.data_ptr(), rows, cols, layout, device, call)
+    blob = weights.new_empty(size, dtype=torch.uint8)
+    return blob, Header.of(_lib.pack_write(weights.data_ptr(), rows, cols, device, call, blob.data_ptr(), size))
+
+
+def validate(blob: Tensor) -> Header:
+    return Header.of(_lib.validate(blob.data_ptr(), blob.numel()))
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process could still allocate, counting torch's cache and any cap that it has set."""
+    if device.type != "cuda":
+        import psutil
+
+        return psutil.virtual_memory().available
+    index = ordinal(device)
+    free, total = torch.cuda.mem_get_info(index)
+    cap = int(total * torch.cuda.get_per_process_memory_fraction(index))
+    return max(0, min(free + torch.cuda.memory_reserved(index), cap) - torch.cuda.memory_allocated(index))

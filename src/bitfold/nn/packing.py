@@ -1,0 +1,179 @@
+"""Replaces a module's weights with packed ones."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from bitfold import _lib, _native, tensor
+from bitfold._packed import pack_strided
+from bitfold._store import Store
+from bitfold.errors import ArgumentError, OutOfMemoryError
+from bitfold.nn import experts, linear, siblings
+from bitfold.nn.summary import reason_to_skip, summarize
+from bitfold.tensor import PackedTensor
+
+M = TypeVar("M")
+
+log = logging.getLogger("bitfold")
+
+# Libraries whose models get more than packed weights, and who adds it. Loaded by name, as plug-ins, only when in use.
+_HOSTS = {"transformers": "bitfold.integrations.transformers"}
+
+
+@dataclass(eq=False)
+class Slot:
+    """One weight, and every place that holds it: more than one if it is tied."""
+
+    places: list[tuple[nn.Module, str]] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+
+    def get(self) -> Tensor:
+        owner, name = self.places[0]
+        return owner._parameters[name]  # type: ignore[return-value]
+
+    def set(self, weight: Tensor, requires_grad: bool) -> None:
+        parameter = nn.Parameter(weight, requires_grad)
+        parameter._is_hf_initialized = True  # type: ignore[attr-defined]
+        for owner, name in self.places:
+            owner._parameters[name] = parameter
+
+    def packable(self) -> bool:
+        places = zip(self.names, self.places, strict=True)
+        return not any(reason_to_skip(name, owner, self.get()) for name, (owner, _) in places)
+
+    def multiplied_transposed(self) -> bool:
+        """Whether the module computes x W, with W as [..., inputs, outputs]."""
+        owner, name = self.places[0]
+        if name in experts.projections(owner):
+            return bool(owner.is_transposed)
+        return type(owner).__name__ == "Conv1D" and self.get().dim() == 2
+
+
+def slots(root: nn.Module) -> list[Slot]:
+    found: dict[object, Slot] = {}
+    for path, owner in root.named_modules():
+        for name, weight in owner._parameters.items():
+            if weight is None:
+                continue
+            # Distinct parameters over the same memory are tied as well.
+            ordinary = type(weight) is nn.Parameter and weight.layout == torch.strided and weight.data_ptr()
+            key = (weight.device, weight.data_ptr(), weight.shape, weight.stride()) if ordinary else id(weight)
+            slot = found.setdefault(key, Slot())
+            slot.places.append((owner, name))
+            slot.names.append(f"{path}.{name}".lstrip("."))
+    return list(found.values())
+
+
+def pack_slot(slot: Slot, weight: Tensor, layout: str, exact: bool) -> None:
+    """Puts `weight` in the slot, packed if that makes it smaller. One that is already packed as wanted is kept."""
+    requires_grad = slot.get().requires_grad
+    # Exact mode keeps the source's strides, because torch's choice of kernel depends on them.
+    transposed = slot.multiplied_transposed() and not exact
+    if isinstance(weight, PackedTensor):
+        alone = weight.numel() == weight._store.header.rows * weight._store.header.cols
+        ready = alone and weight.layout == layout and (weight.mT if transposed else weight).is_contiguous()
+        weight = weight.detach() if ready else weight.unpack()
+    if not isinstance(weight, PackedTensor):
+        packed = pack_strided(weight.detach().mT.contiguous().mT if transposed else weight, _lib.LAYOUTS[layout])
+        if packed.nbytes >= weight.nbytes:
+            if weight is not slot.get():
+                slot.set(weight, requires_grad)
+            return
+        weight = packed
+    weight.exact = exact
+    # torch's choice of kernel depends on `requires_grad` too.
+    slot.set(weight, requires_grad and exact)
+    for owner, name in slot.places:
+        if type(owner) in (nn.Linear, linear.PackedLinear):
+            owner.__class__, owner.siblings = linear.PackedLinear, ()  # type: ignore[assignment]
+        elif not exact and name in experts.projections(owner):
+            experts.adopt(owner)
+
+
+def pack_run(parent: nn.Module, run: Sequence[Slot], matrix: Tensor, layout: str) -> bool:
+    """Gives siblings their rows of `matrix`, packed as one. Declines if that would not make it smaller."""
+    store = Store.pack(matrix, _lib.LAYOUTS[layout])
+    if store.blob.numel() >= matrix.nbytes:
+        return False
+    layers = [slot.places[0][0] for slot in run]
+    for slot, layer, rows in zip(run, layers, tensor.split_rows(store, [len(s.get()) for s in run]), strict=True):
+        slot.set(rows, False)
+        layer.__class__ = linear.PackedLinear
+    linear.link(parent, layers)
+    return True
+
+
+def runs(
+    root: nn.Module, candidates: Iterable[Slot], place: Callable[[Slot], Any]
+) -> list[tuple[nn.Module, list[Slot]]]:
+    """The siblings among `candidates` that can be merged: untied, and with the same `place`."""
+    free = {slot.places[0][0]: slot for slot in candidates if len(slot.places) == 1 and slot.places[0][1] == "weight"}
+    found = []
+    for parent, layers in siblings.find(root):
+        run = [free[layer] for layer in layers if layer in free]
+        if len(set(run)) == len(run) > 1 and len({place(slot) for slot in run}) == 1:
+            found.append((parent, run))
+            for slot in run:
+                del free[slot.places[0][0]]
+    return found
+
+
+def _pack_all(root: nn.Module, layout: str, exact: bool, merge: bool) -> None:
+    chosen = [slot for slot in slots(root) if slot.packable() and slot.get().device.type in ("cpu", "cuda")]
+    layouts = {}
+    for device in {slot.get().device for slot in chosen}:
+        here = [slot.get() for slot in chosen if slot.get().device == device]
+        room = _native.free_bytes(device) + sum(weight.nbytes for weight in here)
+        layouts[device] = tensor.choose_layout(layout, device, sum(weight.numel() for weight in here), room)
+        del here
+    merged: set[Slot] = set()
+    for parent, run in runs(root, chosen, lambda slot: slot.get().device) if merge and not exact else ():
+        if pack_run(parent, run, torch.cat([slot.get() for slot in run]), layouts[run[0].get().device]):
+            merged.update(run)
+    for slot in chosen:
+        if slot not in merged:
+            pack_slot(slot, slot.get(), layouts[slot.get().device], exact)
+
+
+def compress(module: M, layout: str = "auto", exact: bool = False, merge: bool = True) -> M:
+    """Packs a module's bf16 matrices in place, on the devices where they lie, and returns the module.
+
+    `exact` gives the unpacked module's outputs bit for bit, more slowly. `merge` joins q/k/v and gate/up into one
+    product each. `bitfold.nn.summarize(module)` tells what was packed. A diffusers pipeline may be given whole.
+    """
+    tensor.choose_layout(layout, torch.device("cpu"), 0, 0)
+    root: Any = module
+    if not isinstance(module, nn.Module):
+        parts = getattr(module, "components", None)
+        if not isinstance(parts, dict):
+            raise ArgumentError(
+                f"compress takes a torch module, not a {type(module).__name__}. For a tensor, use pack."
+            )
+        root = nn.ModuleDict({name: part for name, part in parts.items() if isinstance(part, nn.Module)})
+    before = summarize(root)
+    if not before.packed_source_bytes and not any(
+        w.dtype == torch.bfloat16 and not w.is_meta for w in root.parameters()
+    ):
+        raise ArgumentError(
+            "The module has no bf16 weights in memory. Load it with dtype=torch.bfloat16 or, if rounding is fine, "
+            "call .bfloat16() first."
+        )
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            _pack_all(root, layout, exact, merge)
+    except torch.OutOfMemoryError:
+        raise OutOfMemoryError(
+            "There is too little GPU memory to pack the next weight. The module is whole and partly packed: "
+            "free some memory and call compress again, or compress it on the CPU and move it afterwards."
+        ) from None
+    for host, integration in _HOSTS.items():
+        if host in sys.modules:
+            import_module(integration).after_compress(root)
+    log.info("%s", summarize(root))
+    return module

@@ -1,0 +1,78 @@
+"""How much of a module is packed, and why the rest is not."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from bitfold.tensor import PackedTensor
+
+_ADAPTERS = ("lora_", "modules_to_save")
+
+
+def reason_to_skip(name: str, owner: nn.Module, weight: Tensor) -> str | None:
+    """Why a parameter is not worth packing, or not safe to pack."""
+    if weight.dtype != torch.bfloat16:
+        return f"{str(weight.dtype).removeprefix('torch.')}, not bf16"
+    if type(weight) is not PackedTensor and (type(weight) is not nn.Parameter or weight.layout != torch.strided):
+        return "a special kind of tensor"
+    if sum(size > 1 for size in weight.shape) < 2:
+        return "not a matrix"
+    if any(word in name for word in _ADAPTERS):
+        return "an adapter's weight"
+    if isinstance(owner, nn.RNNBase) or getattr(owner, "max_norm", None) is not None:
+        return "rewritten by its module"
+    return None
+
+
+@dataclass
+class Summary:
+    """Parameters only, with a tied one counted once."""
+
+    source_bytes: int = 0  # all of them, unpacked
+    packed_source_bytes: int = 0  # the packed ones, unpacked
+    held_bytes: int = 0  # all of them, as they are held
+    layouts: set[str] = field(default_factory=set)
+    skipped: dict[str, dict[str, int]] = field(default_factory=dict)  # reason -> name -> bytes
+
+    @property
+    def share_packed(self) -> float:
+        return self.packed_source_bytes / self.source_bytes if self.source_bytes else 0.0
+
+    def __str__(self) -> str:
+        lines = [
+            f"Packed {self.share_packed:.1%} of the weights' bytes: "
+            f"{self.source_bytes / 1e6:,.1f} MB are held in {self.held_bytes / 1e6:,.1f} MB."
+        ]
+        for reason, sizes in self.skipped.items():
+            lines.append(f"Kept as they were ({reason}): {len(sizes)} tensors, {sum(sizes.values()) / 1e6:,.2f} MB.")
+        return "\n".join(lines)
+
+
+def _resting(owner: nn.Module, name: str, weight: Tensor) -> Tensor:
+    """accelerate leaves a meta tensor in place of an offloaded one."""
+    offloaded = getattr(getattr(owner, "_hf_hook", None), "weights_map", None)
+    return offloaded[name] if weight.is_meta and offloaded is not None else weight
+
+
+def summarize(module: nn.Module) -> Summary:
+    summary, seen = Summary(), set()
+    for path, owner in module.named_modules():
+        for local, parameter in owner.named_parameters(recurse=False):
+            name, weight = f"{path}.{local}".lstrip("."), _resting(owner, local, parameter)
+            identity = id(weight) if weight.is_meta else (weight.data_ptr(), weight.shape)
+            if identity in seen:
+                continue
+            seen.add(identity)
+            size = weight.numel() * weight.element_size()
+            summary.source_bytes += size
+            if isinstance(weight, PackedTensor):
+                summary.packed_source_bytes += size
+                summary.held_bytes += weight.nbytes
+                summary.layouts.add(str(weight.layout))
+                continue
+            summary.held_bytes += size
+            elsewhere = None if weight.is_cpu or weight.is_cuda else f"on the {weight.device.type} device"
+            reason = reason_to_skip(name, owner, parameter) or elsewhere or "packing would not make it smaller"
+            summary.skipped.setdefault(reason, {})[name] = size
+    return summary

@@ -1,0 +1,144 @@
+"""Packing a weight, and multiplying by it."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bitfold import _lib, _native, _products, ops
+from bitfold._packed import PackedTensor, pack_strided
+from bitfold._store import Store
+from bitfold.errors import ArgumentError
+
+__all__ = ["PackedTensor", "grouped_linear", "linear", "merged_weight", "pack"]
+
+
+def choose_layout(layout: str, device: torch.device, weights: int, free_bytes: int | None = None) -> str:
+    """Checks a layout's name, and settles "auto" for this many weights."""
+    if layout in ("compact", "fast"):
+        return str(layout)
+    if layout != "auto":
+        raise ArgumentError(f"There is no layout {layout!r}. Choose 'compact', 'fast' or 'auto'.")
+    free_bytes = _native.free_bytes(device) if free_bytes is None else free_bytes
+    return _lib.LAYOUT_NAMES[_lib.choose_layout(_native.ordinal(device), weights, free_bytes)]
+
+
+def pack(weight: Tensor, layout: str = "auto") -> PackedTensor:
+    """Packs a bf16 tensor on its own device, and leaves it as it was."""
+    if not isinstance(weight, Tensor):
+        raise ArgumentError(f"Only a torch tensor can be packed, not a {type(weight).__name__}.")
+    if weight.dtype != torch.bfloat16:
+        raise ArgumentError(
+            f"Only bf16 can be packed, not {weight.dtype}. If rounding is fine, call .bfloat16() first."
+        )
+    if weight.layout != torch.strided or not weight.dim():
+        raise ArgumentError("Only a dense tensor with at least one dimension can be packed.")
+    number = _lib.LAYOUTS[choose_layout(layout, weight.device, weight.numel())]
+    return pack_strided(weight.unpack() if isinstance(weight, PackedTensor) else weight.contiguous(), number)
+
+
+def split_rows(store: Store, heights: Sequence[int]) -> list[PackedTensor]:
+    cols = store.header.cols
+    return [PackedTensor._over(store, (rows, cols), origin=sum(heights[:i]) * cols) for i, rows in enumerate(heights)]
+
+
+def merged_weight(packed: PackedTensor) -> tuple[PackedTensor, int | None]:
+    """The whole matrix that holds `packed`, and its first row there (None if it is held transposed)."""
+    store = packed._store
+    return PackedTensor._over(store, store.header[:2], exact=packed.exact), packed._first_row()
+
+
+def standalone(packed: PackedTensor) -> PackedTensor:
+    """`packed` if its pack holds just its own rows, as a file's must; otherwise a copy whose pack does."""
+    if packed.is_contiguous() and packed.numel() == packed._store.header.rows * packed._store.header.cols:
+        return packed
+    return pack_strided(packed.unpack(), packed._store.layout)
+
+
+def autocast(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None] | None:
+    """The operands as autocast would give them to a bf16 product, or None if it asks for another type."""
+    if not torch._C._is_any_autocast_enabled() or not torch.is_autocast_enabled(kind := x.device.type):
+        return x, bias
+    if torch.get_autocast_dtype(kind) != torch.bfloat16:
+        return None
+    eligible = (torch.float32, torch.float16)
+    x = x.bfloat16() if x.dtype in eligible else x
+    return x, bias.bfloat16() if bias is not None and bias.dtype in eligible else bias
+
+
+def _check_kinds(x: Tensor, packed: PackedTensor, bias: Tensor | None) -> None:
+    if not isinstance(packed, PackedTensor):
+        raise ArgumentError(f"The weight is a {type(packed).__name__}. Pack it first, with bitfold.pack.")
+    if not isinstance(x, Tensor) or not (bias is None or isinstance(bias, Tensor)):
+        raise ArgumentError("The input and the bias must be torch tensors.")
+
+
+def linear(x: Tensor, packed: PackedTensor, bias: Tensor | None = None, exact: bool = False) -> Tensor:
+    """`F.linear`, reading the weight packed. With `exact`, it unpacks the weight to give torch's own bits."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.ops.bitfold.linear(x, packed, bias, exact)
+    return _linear(x, packed, bias, exact)
+
+
+def _linear(x: Tensor, packed: PackedTensor, bias: Tensor | None, exact: bool) -> Tensor:
+    _check_kinds(x, packed, bias)
+    if (operands := autocast(x, bias)) is None:
+        return F.linear(x, packed, bias)
+    x, bias = operands
+    if problem := _products.mismatch(x, packed, bias):
+        raise ArgumentError(problem)
+    if exact and not packed.exact:
+        packed = packed.view_as(packed)
+        packed.exact = True
+    elif not (packed.exact or packed.requires_grad) and (y := _products.fused(x, packed, bias)) is not None:
+        return y
+    # Autograd keeps the packed tensor, and only the product itself sees it unpacked.
+    return F.linear(x, packed, bias)
+
+
+def grouped_linear(
+    x: Tensor, packed: PackedTensor, ids: Tensor, bias: Tensor | None = None, exact: bool = False
+) -> Tensor:
+    """Multiplies each row by the experts that `ids` names, reading no others and never waiting for the device.
+
+    `packed` is [experts, n, cols], `bias` [experts, n], and the result [*ids.shape, n]. `x` is [*ids.shape, cols], or
+    lacks the last dimension of `ids` if a token's experts share its row. An id out of range gives zeros.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return torch.ops.bitfold.grouped_linear(x, packed, ids, bias, exact)
+    return _grouped_linear(x, packed, ids, bias, exact)
+
+
+def _grouped_linear(x: Tensor, packed: PackedTensor, ids: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
+    _check_kinds(x, packed, bias)
+    x, bias = autocast(x, bias) or (x.bfloat16(), bias)
+    if problem := _products.mismatch(x, packed, bias, dims=3):
+        raise ArgumentError(problem)
+    if ids.dtype not in (torch.int32, torch.int64) or ids.device != x.device:
+        raise ArgumentError(f"Ids must be integers on {x.device}, not {ids.dtype} on {ids.device}.")
+    if x.dim() - 1 not in (ids.dim(), ids.dim() - 1) or x.shape[:-1] != ids.shape[: x.dim() - 1]:
+        raise ArgumentError(f"Ids of shape {tuple(ids.shape)} do not match an input of shape {tuple(x.shape)}.")
+    groups, rows, cols = packed.shape
+    flat, pairs = x.reshape(-1, cols), ids.reshape(-1).long()
+    readable = packed._first_row() == 0 and groups * rows == packed._store.header.rows
+    if readable and not (exact or packed.exact or packed.requires_grad):
+        return _products.grouped(flat, packed._store, groups, pairs, bias).view(*ids.shape, rows)
+    y = flat.new_zeros(len(pairs), rows)
+    for group in pairs.unique().tolist():
+        if 0 <= group < groups:
+            chosen = (pairs == group).nonzero().squeeze(1)
+            inputs = flat[chosen // (len(pairs) // len(flat))]
+            y[chosen] = _linear(inputs, packed[group], None if bias is None else bias[group], True)  # type: ignore[arg-type]
+    return y.view(*ids.shape, rows)
+
+
+def define_composite(schema: str, function: object) -> None:
+    """Dynamo records such an op as one call, and the compiler behind it then traces `function`."""
+    ops.LIBRARY.impl(ops.LIBRARY.define(schema), function, "CompositeImplicitAutograd")
+
+
+define_composite("linear(Tensor x, Tensor packed, Tensor? bias, bool exact) -> Tensor", _linear)
+define_composite(
+    "grouped_linear(Tensor x, Tensor packed, Tensor ids, Tensor? bias, bool exact) -> Tensor", _grouped_linear
+)
