@@ -100,6 +100,16 @@ struct Multiplier {
       }
     }
   }
+
+  // For vectors of four; wider ones fold several rows at once.
+  static void fold(const Partials& partials, float* sums) {
+    static_assert(kWidth == 4);
+    for (int row = 0; row < kStripRows; ++row) {
+      const float* at = partials[row];
+      const Floats four = (load<Floats>(at) + load<Floats>(at + 8)) + (load<Floats>(at + 4) + load<Floats>(at + 12));
+      sums[row] += (four[0] + four[2]) + (four[1] + four[3]);
+    }
+  }
 };
 
 }  // namespace

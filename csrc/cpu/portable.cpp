@@ -43,17 +43,9 @@ void decode(const Tile& tile, u16* out, i64 stride) {
   decode_lanes<BITFOLD_LAYOUT_FAST>(tile, out, stride);
 }
 
-void fold(const Partials& partials, float* sums) {
-  using Floats = Portable::Floats;
-  for (int row = 0; row < kStripRows; ++row) {
-    const float* at = partials[row];
-    const Floats four = (load<Floats>(at) + load<Floats>(at + 8)) + (load<Floats>(at + 4) + load<Floats>(at + 12));
-    sums[row] += (four[0] + four[2]) + (four[1] + four[3]);
-  }
-}
-
 }  // namespace
 
-const Kernels kPortable = {"portable", decode, Multiplier<Portable>::stage, Multiplier<Portable>::multiply, fold};
+const Kernels kPortable = {"portable", decode, Multiplier<Portable>::stage, Multiplier<Portable>::multiply,
+                           Multiplier<Portable>::fold};
 
 }  // namespace bitfold::cpu

@@ -1,0 +1,177 @@
+// Kernels for AVX2 with FMA.
+#ifdef __x86_64__
+#define BITFOLD_SIMD __attribute__((target("avx2,fma")))
+
+#include <immintrin.h>
+
+#include "cpu/chains.h"
+
+namespace bitfold::cpu {
+namespace {
+
+// Four lanes hold two rows of a step. A vector holds half of one such row: quads 0 and 1, or 2 and 3, where quad `q` is
+// pair `2q` or `2q + 1` of each of the four lanes.
+struct Avx2 {
+  using Halves = u16 __attribute__((vector_size(32)));
+  using Words = u32 __attribute__((vector_size(32)));
+  using Floats = float __attribute__((vector_size(32)));
+
+  static constexpr int block_rows(int tokens) { return tokens == 1 ? 8 : tokens == 2 ? 4 : 2; }
+  BITFOLD_SIMD_INLINE static Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+  BITFOLD_SIMD_INLINE static Floats to_floats(Words words) { return _mm256_cvtepi32_ps(__m256i(words)); }
+  BITFOLD_SIMD_INLINE static Halves widen_bytes(const u8* at) {
+    return Halves(_mm256_cvtepu8_epi16(load<__m128i>(at)));
+  }
+
+  BITFOLD_SIMD_INLINE static Words gather(const u32* words, Words indices) {
+#ifdef HW
+    return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(words), __m256i(indices), 4));
+#else
+    alignas(32) u32 at[8];
+    store(at, indices);
+    asm("" : "+m"(at));
+    __m256i a = _mm256_blend_epi32(_mm256_set1_epi32(words[at[0]]), _mm256_set1_epi32(words[at[1]]), 0x02);
+    __m256i b = _mm256_blend_epi32(_mm256_set1_epi32(words[at[2]]), _mm256_set1_epi32(words[at[3]]), 0x08);
+    __m256i c = _mm256_blend_epi32(_mm256_set1_epi32(words[at[4]]), _mm256_set1_epi32(words[at[5]]), 0x20);
+    __m256i d = _mm256_blend_epi32(_mm256_set1_epi32(words[at[6]]), _mm256_set1_epi32(words[at[7]]), 0x80);
+    return Words(_mm256_blend_epi32(_mm256_blend_epi32(a, b, 0x0C), _mm256_blend_epi32(c, d, 0xC0), 0xF0));
+#endif
+  }
+
+  BITFOLD_SIMD_INLINE static __m256i pick_bytes(__m256i from, __m128i picks) {
+    return _mm256_shuffle_epi8(from, _mm256_broadcastsi128_si256(picks));
+  }
+
+  BITFOLD_SIMD_INLINE static Words reversed(Words words) {
+    const Words bytes = Words(pick_bytes(_mm256_permute4x64_epi64(__m256i(words), 0x4E),
+                                         _mm_setr_epi8(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0)));
+    const __m256i mirror =
+        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15));
+    return Words(_mm256_shuffle_epi8(mirror, __m256i(bytes & 0x0F0F0F0F))) << 4 |
+           Words(_mm256_shuffle_epi8(mirror, __m256i(bytes >> 4 & 0x0F0F0F0F)));
+  }
+
+  // From four lanes of four words each, the words of quads `2 * half` and `2 * half + 1`.
+  BITFOLD_SIMD_INLINE static Words quads(const void* lanes, int half) {
+    const __m256i a = load<__m256i>(lanes), b = load<__m256i>(static_cast<const u8*>(lanes) + 32);
+    const __m256i mixed = half ? _mm256_unpackhi_epi32(a, b) : _mm256_unpacklo_epi32(a, b);
+    return Words(_mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  }
+
+  // The same from four lanes of two nibble words each, the second quad being rotated.
+  BITFOLD_SIMD_INLINE static Words nibble_quads(const void* lanes, int half) {
+    const __m256i picks = __m256i(Words{0, 2, 4, 6, 0, 2, 4, 6} + half);
+    const Words words = Words(_mm256_permutevar8x32_epi32(load<__m256i>(lanes), picks));
+    return words << Words{0, 0, 0, 0, 4, 4, 4, 4} | words >> Words{0, 0, 0, 0, 28, 28, 28, 28};
+  }
+
+  BITFOLD_SIMD_INLINE static Words of_row(Words words, int odd) {
+    if (!odd) return words;
+    return Words(pick_bytes(__m256i(words), _mm_setr_epi8(3, 0, 1, 2, 7, 4, 5, 6, 11, 8, 9, 10, 15, 12, 13, 14)));
+  }
+
+  template <Tops kTops>
+  BITFOLD_SIMD static void fast(const Tile tile, u16* out, i64 stride) {
+    const __m128i by_row = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    __m256i bases[kStripRows / 2];
+    for (int i = 0; i < kStripRows / 2; ++i) {
+      bases[i] = _mm256_set1_epi32(tile.row_bytes[2 * i] * 0x0101u + tile.row_bytes[2 * i + 1] * 0x01010000u);
+    }
+    for (int step = 0; step < tile.steps; ++step) {
+      const u8* plane = tile.plane + step * step_bytes(BITFOLD_LAYOUT_FAST);
+      prefetch_ahead<step_bytes(BITFOLD_LAYOUT_FAST)>(plane);
+      if (kTops == Tops::kRaw) prefetch_ahead<256>(tile.side + step * 64);
+      for (int lane = 0; lane < kLanes; lane += 4) {
+        BITFOLD_UNROLLED
+        for (int half = 0; half < 2; ++half) {
+          Words high = nibble_quads(plane + kLowPlaneBytes + 8 * lane, half) & 0x87878787;
+          if (kTops == Tops::kRaw) {
+            high |= nibble_quads(tile.side + step * 64 + 2 * lane, half) & 0x78787878;
+          } else if (kTops == Tops::kRowByte) {
+            high += Words(bases[lane / 4]);
+          } else {
+            high += Words(_mm256_sign_epi8(bases[lane / 4], __m256i(high & 0x07070707)));
+          }
+          const __m256i lows = pick_bytes(__m256i(quads(plane + 16 * lane, half)), by_row);
+          const __m256i highs = pick_bytes(__m256i(high), by_row);
+          u16* at = out + pair_row(lane, 0) * stride + step * kStepCols + 16 * half;
+          store(at, _mm256_unpacklo_epi8(lows, highs));
+          store(at + stride, _mm256_unpackhi_epi8(lows, highs));
+        }
+      }
+    }
+  }
+
+  BITFOLD_SIMD static void raw_compact(const Tile tile, u16* out, i64 stride) {
+    for (int step = 0; step < tile.steps; ++step) {
+      const u8* plane = tile.plane + step * kLowPlaneBytes;
+      const u32* side = tile.side + step * 128;
+      prefetch_ahead<kLowPlaneBytes>(plane);
+      prefetch_ahead<kLowPlaneBytes>(side);
+      for (int lane = 0; lane < kLanes; lane += 4) {
+        BITFOLD_UNROLLED
+        for (int half = 0; half < 2; ++half) {
+          const Words rest = quads(plane + 16 * lane, half), exponents = quads(side + 4 * lane, half);
+          BITFOLD_UNROLLED
+          for (int odd = 0; odd < 2; ++odd) {
+            store(out + pair_row(lane, odd) * stride + step * kStepCols + 16 * half,
+                  Words((of_row(rest, odd) & kSignMantissa) | (of_row(exponents, odd) & kExponents)));
+          }
+        }
+      }
+    }
+  }
+
+  BITFOLD_SIMD static void coded_compact(const Tile tile, u16* out, i64 stride) {
+    Chains<Avx2> chains(tile);
+    u32 bases[kStripRows];
+    for (int row = 0; row < kStripRows; ++row) bases[row] = tile.row_bytes[row] * 0x00800080u;
+    for (int step = 0; step < tile.steps; ++step) {
+      const u8* plane = tile.plane + step * kLowPlaneBytes;
+      prefetch_ahead<kLowPlaneBytes>(plane);
+      prefetch_ahead<192>(tile.side + step * 48);
+      StepEntries entries;
+      chains.next(entries);
+      for (int lane = 0; lane < kLanes; lane += 4) {
+        BITFOLD_UNROLLED
+        for (int half = 0; half < 2; ++half) {
+          const Words rest = quads(plane + 16 * lane, half);
+          BITFOLD_UNROLLED
+          for (int odd = 0; odd < 2; ++odd) {
+            const int row = pair_row(lane, odd), pair = 4 * half + odd;
+            const Words symbols = Words(
+                _mm256_set_m128i(load<__m128i>(entries.of(lane, pair + 2)), load<__m128i>(entries.of(lane, pair))));
+            store(out + row * stride + step * kStepCols + 16 * half,
+                  Words((of_row(rest, odd) & kSignMantissa) | ((symbols + bases[row]) & kExponents)));
+          }
+        }
+      }
+    }
+  }
+
+  // Four partial sums of `row` in the low half of the result, and of `row + 4` in the high half.
+  BITFOLD_SIMD_INLINE static Floats fold_to_four(const Partials& partials, int row) {
+    const Floats a = load<Floats>(partials[row]) + load<Floats>(partials[row] + 8);
+    const Floats b = load<Floats>(partials[row + 4]) + load<Floats>(partials[row + 4] + 8);
+    return _mm256_permute2f128_ps(a, b, 0x21) + _mm256_blend_ps(a, b, 0xF0);
+  }
+
+  BITFOLD_SIMD static void fold(const Partials& partials, float* sums) {
+    for (int top = 0; top < kStripRows; top += 8) {
+      Floats twos[2];
+      BITFOLD_UNROLLED
+      for (int i = 0; i < 2; ++i) {
+        const Floats a = fold_to_four(partials, top + 2 * i), b = fold_to_four(partials, top + 2 * i + 1);
+        twos[i] = _mm256_shuffle_ps(a, b, 0x44) + _mm256_shuffle_ps(a, b, 0xEE);
+      }
+      store(sums + top, load<Floats>(sums + top) + _mm256_hadd_ps(twos[0], twos[1]));
+    }
+  }
+};
+
+}  // namespace
+
+const Kernels kAvx2 = {"avx2", decode<Avx2>, Multiplier<Avx2>::stage, Multiplier<Avx2>::multiply, Avx2::fold};
+
+}  // namespace bitfold::cpu
+#endif
