@@ -171,7 +171,7 @@ struct Avx2 {
 
 }  // namespace
 
-const Kernels kAvx2 = {"avx2", decode<Avx2>, Multiplier<Avx2>::stage, Multiplier<Avx2>::multiply, Avx2::fold};
+const Kernels kAvx2 = {"avx2", decode<Avx2>, Widened<Avx2>::stage, multiply<Widened<Avx2>>, Avx2::fold};
 
 }  // namespace bitfold::cpu
 #endif

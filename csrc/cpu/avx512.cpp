@@ -252,8 +252,7 @@ struct Avx512 {
 
 }  // namespace
 
-const Kernels kAvx512 = {"avx512", decode<Avx512>, Multiplier<Avx512>::stage, Multiplier<Avx512>::multiply,
-                         Avx512::fold};
+const Kernels kAvx512 = {"avx512", decode<Avx512>, Widened<Avx512>::stage, multiply<Widened<Avx512>>, Avx512::fold};
 
 }  // namespace bitfold::cpu
 #endif

@@ -34,9 +34,18 @@ const Kernels& best_kernels([[maybe_unused]] Level allowed) {
   return kPortable;
 }
 
+const PairKernels* best_pair_kernels([[maybe_unused]] const Kernels& best) {
+#ifdef __x86_64__
+  // Intel's processors have the instruction too, but run it no faster than the multiply-adds that it stands for.
+  if (&best == &kAvx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) return &kAvx512Pairs;
+#endif
+  return nullptr;
+}
+
 struct Choice {
   Level allowed = allowed_level();
   const Kernels& best = best_kernels(allowed);
+  const PairKernels* pairs = best_pair_kernels(best);
 };
 
 const Choice& choice() {
@@ -50,6 +59,8 @@ const Kernels& kernels() {
   require(choice().allowed != kUnknownLevel, "BITFOLD_CPU must be avx512, avx2, neon or portable; change or unset it");
   return choice().best;
 }
+
+const PairKernels* pair_kernels() { return choice().pairs; }
 
 const char* kernels_name() { return choice().best.name; }
 

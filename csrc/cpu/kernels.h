@@ -62,9 +62,21 @@ struct Kernels {
   void (*fold)(const Partials& partials, float* sums);
 };
 
+// A faster way to the same bits, which multiplies bf16 pairs without widening them but does not suit all values.
+struct PairKernels {
+  bool (*suits)(const Slab& slab);
+  // Leaves the pairs as they are, and tells whether they suit.
+  bool (*stage)(const u16* x, int cols, StagedToken& out);
+  // May resume only sums that it began.
+  decltype(Kernels::multiply) multiply;
+};
+
 extern const Kernels kPortable, kAvx2, kAvx512, kNeon;
+extern const PairKernels kAvx512Pairs;
 
 // The best that this processor runs and BITFOLD_CPU allows.
 const Kernels& kernels();
+// Null where there are none to go with them.
+const PairKernels* pair_kernels();
 
 }  // namespace bitfold::cpu

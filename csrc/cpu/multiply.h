@@ -24,9 +24,47 @@ BITFOLD_SIMD_INLINE void store(void* to, Vector value) {
   memcpy(to, &value, sizeof(value));
 }
 
-// `Isa` gives the vector types Words and Floats, multiply_add, and block_rows(tokens), which suits its registers.
+// One vector of partial sums, from number `first` on, for kRows rows and kTokens tokens, all held in registers.
+template <class Arithmetic, int kRows, int kTokens>
+BITFOLD_SIMD_INLINE void multiply_block(const Slab& slab, int row, int first, const StagedToken* x, bool resume,
+                                        Partials* partials) {
+  using Floats = typename Arithmetic::Floats;
+  Floats sums[kTokens][kRows];
+  BITFOLD_UNROLLED
+  for (int t = 0; t < kTokens; ++t) {
+    BITFOLD_UNROLLED
+    for (int r = 0; r < kRows; ++r) sums[t][r] = resume ? load<Floats>(&partials[t][row + r][first]) : Floats{};
+  }
+  const u16* weights = slab.weights + row * slab.stride + 2 * first;
+  i64 col = 0;
+  do {
+    Arithmetic::add_step(weights + col, slab.stride, x, col, first, sums);
+  } while ((col += kStepCols) < slab.steps * kStepCols);
+  BITFOLD_UNROLLED
+  for (int t = 0; t < kTokens; ++t) {
+    BITFOLD_UNROLLED
+    for (int r = 0; r < kRows; ++r) store(&partials[t][row + r][first], sums[t][r]);
+  }
+}
+
+// `Arithmetic` gives the vector type Floats, add_step, and block_rows(tokens), which suits its registers.
+template <class Arithmetic, int kTokens = kGroupTokens>
+BITFOLD_SIMD void multiply(const Slab& slab, const StagedToken* x, int tokens, bool resume, Partials* partials) {
+  if constexpr (kTokens > 1) {
+    if (tokens < kTokens) return multiply<Arithmetic, kTokens - 1>(slab, x, tokens, resume, partials);
+  }
+  constexpr int kRows = Arithmetic::block_rows(kTokens);
+  const Slab own = slab;  // which no store can alias
+  for (int row = 0; row < kStripRows; row += kRows) {
+    for (int first = 0; first < kPartials; first += sizeof(typename Arithmetic::Floats) / sizeof(float)) {
+      multiply_block<Arithmetic, kRows, kTokens>(own, row, first, x, resume, partials);
+    }
+  }
+}
+
+// Arithmetic on values widened to fp32. `Isa` gives the vector types Words and Floats, multiply_add and block_rows.
 template <class Isa>
-struct Multiplier {
+struct Widened : Isa {
   using Words = typename Isa::Words;
   using Floats = typename Isa::Floats;
   static constexpr int kWidth = sizeof(Floats) / sizeof(float);
@@ -53,56 +91,26 @@ struct Multiplier {
     stage_step(last, out.values + col);
   }
 
-  // One vector of partial sums, from number `first` on, for kRows rows and kTokens tokens, all held in registers.
   template <int kRows, int kTokens>
-  BITFOLD_SIMD_INLINE static void block(const Slab& slab, int row, int first, const StagedToken* x, bool resume,
-                                        Partials* partials) {
-    Floats sums[kTokens][kRows];
+  BITFOLD_SIMD_INLINE static void add_step(const u16* weights, i64 stride, const StagedToken* x, i64 col, int first,
+                                           Floats (&sums)[kTokens][kRows]) {
     BITFOLD_UNROLLED
-    for (int t = 0; t < kTokens; ++t) {
+    for (int right = 1; right >= 0; --right) {
+      Floats w[kRows];
       BITFOLD_UNROLLED
-      for (int r = 0; r < kRows; ++r) sums[t][r] = resume ? load<Floats>(&partials[t][row + r][first]) : Floats{};
-    }
-    const u16* weights = slab.weights + row * slab.stride + 2 * first;
-    for (i64 col = 0; col < slab.steps * kStepCols; col += kStepCols) {
+      for (int r = 0; r < kRows; ++r) w[r] = member(weights + r * stride, right);
       BITFOLD_UNROLLED
-      for (int right = 1; right >= 0; --right) {
-        Floats w[kRows];
+      for (int t = 0; t < kTokens; ++t) {
+        const Floats input = load<Floats>(x[t].values + col + right * kPartials + first);
         BITFOLD_UNROLLED
-        for (int r = 0; r < kRows; ++r) w[r] = member(weights + r * slab.stride + col, right);
-        BITFOLD_UNROLLED
-        for (int t = 0; t < kTokens; ++t) {
-          const Floats input = load<Floats>(x[t].values + col + right * kPartials + first);
-          BITFOLD_UNROLLED
-          for (int r = 0; r < kRows; ++r) sums[t][r] = Isa::multiply_add(w[r], input, sums[t][r]);
-        }
-        asm volatile("" ::: "memory");  // reloading the weights is cheaper than the spills that keeping them causes
+        for (int r = 0; r < kRows; ++r) sums[t][r] = Isa::multiply_add(w[r], input, sums[t][r]);
       }
-    }
-    BITFOLD_UNROLLED
-    for (int t = 0; t < kTokens; ++t) {
-      BITFOLD_UNROLLED
-      for (int r = 0; r < kRows; ++r) store(&partials[t][row + r][first], sums[t][r]);
-    }
-  }
-
-  template <int kTokens = kGroupTokens>
-  BITFOLD_SIMD static void multiply(const Slab& slab, const StagedToken* x, int tokens, bool resume,
-                                    Partials* partials) {
-    if constexpr (kTokens > 1) {
-      if (tokens < kTokens) return multiply<kTokens - 1>(slab, x, tokens, resume, partials);
-    }
-    constexpr int kRows = Isa::block_rows(kTokens);
-    const Slab own = slab;  // which no store can alias
-    for (int row = 0; row < kStripRows; row += kRows) {
-      for (int first = 0; first < kPartials; first += kWidth) {
-        block<kRows, kTokens>(own, row, first, x, resume, partials);
-      }
+      asm volatile("" ::: "memory");  // reloading the weights is cheaper than the spills that keeping them causes
     }
   }
 
   // For vectors of four; wider ones fold several rows at once.
-  static void fold(const Partials& partials, float* sums) {
+  static void fold_narrow(const Partials& partials, float* sums) {
     static_assert(kWidth == 4);
     for (int row = 0; row < kStripRows; ++row) {
       const float* at = partials[row];

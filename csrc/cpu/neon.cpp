@@ -110,8 +110,7 @@ struct Neon {
 
 }  // namespace
 
-const Kernels kNeon = {"neon", decode<Neon>, Multiplier<Neon>::stage, Multiplier<Neon>::multiply,
-                       Multiplier<Neon>::fold};
+const Kernels kNeon = {"neon", decode<Neon>, Widened<Neon>::stage, multiply<Widened<Neon>>, Widened<Neon>::fold_narrow};
 
 }  // namespace bitfold::cpu
 #endif

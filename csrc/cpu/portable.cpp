@@ -45,7 +45,7 @@ void decode(const Tile& tile, u16* out, i64 stride) {
 
 }  // namespace
 
-const Kernels kPortable = {"portable", decode, Multiplier<Portable>::stage, Multiplier<Portable>::multiply,
-                           Multiplier<Portable>::fold};
+const Kernels kPortable = {"portable", decode, Widened<Portable>::stage, multiply<Widened<Portable>>,
+                           Widened<Portable>::fold_narrow};
 
 }  // namespace bitfold::cpu

@@ -15,6 +15,7 @@ namespace {
 constexpr int kPanelStrips = 4;
 constexpr int kBlockTokens = 64 * kGroupTokens;
 constexpr int kPanelStride = kChunkCols + kStepCols;  // keeps rows out of each other's cache sets
+constexpr int kLeastPairedTokens = 3;                 // with fewer, checking the weights costs what pairs save
 
 struct Operands : Product {
   i64 repeat;  // rows of y that share a row of x
@@ -39,6 +40,8 @@ class Worker {
   Worker(const Reader& reader, const Operands& operands) : reader_(reader), operands_(operands) {}
 
   void run(const Block& block, i64 strip, i64 end) {
+    for (int t = 0; t < block.tokens; ++t)
+      inputs_[t] = operands_.x + block.token(t) / operands_.repeat * operands_.x_stride;
     if (block.tokens <= kGroupTokens) {
       for (; strip < end; ++strip) stream_strip(block, strip);
     } else {
@@ -56,15 +59,16 @@ class Worker {
   void stream_strip(const Block& block, i64 strip) {
     alignas(64) u16 weights[kStripRows * kTileCols];
     alignas(64) float sums[kGroupTokens][kStripRows] = {};
-    const u16* x[kGroupTokens];
-    for (int t = 0; t < block.tokens; ++t) x[t] = input(block, t);
-    for (i64 col = 0; col < reader_.cols(); col += kTileCols) {
-      const int width = int(std::min<i64>(kTileCols, reader_.cols() - col));
-      for (int t = 0; t < block.tokens; ++t) kernels_.stage(x[t] + col, width, staged_[t]);
-      reader_.read(strip, col, weights, kTileCols);
-      const Slab slab{weights, kTileCols, ceil_div(width, kStepCols)};
-      kernels_.multiply(slab, staged_, block.tokens, col % kChunkCols != 0, partials_);
-      if ((col + width) % kChunkCols != 0 && col + width != reader_.cols()) continue;
+    for (i64 chunk = 0; chunk < reader_.cols(); chunk += kChunkCols) {
+      const i64 end = std::min(chunk + kChunkCols, reader_.cols());
+      bool paired = pairs_ && block.tokens >= kLeastPairedTokens;
+      for (i64 col = chunk; col < end; col += kTileCols) {
+        const int width = int(std::min<i64>(kTileCols, end - col));
+        const Slab slab{weights, kTileCols, ceil_div(width, kStepCols)};
+        reader_.read(strip, col, weights, kTileCols);
+        paired = stage(inputs_, block.tokens, col, width, paired && pairs_->suits(slab));
+        multiplier(paired)(slab, staged_, block.tokens, col != chunk, partials_);
+      }
       for (int t = 0; t < block.tokens; ++t) kernels_.fold(partials_[t], sums[t]);
     }
     for (int t = 0; t < block.tokens; ++t) finish(block, t, strip, 1, sums[t]);
@@ -75,16 +79,18 @@ class Worker {
     memset(panel_->sums, 0, sizeof(panel_->sums[0]) * block.tokens);
     for (i64 col = 0; col < reader_.cols(); col += kChunkCols) {
       const int width = int(std::min<i64>(kChunkCols, reader_.cols() - col));
+      const auto slab = [&](int s) { return Slab{panel_->weights[s], kPanelStride, ceil_div(width, kStepCols)}; };
+      bool weights_suit = pairs_;
       for (int s = 0; s < strips; ++s) {
         for (int c = 0; c < width; c += kTileCols)
           reader_.read(strip + s, col + c, panel_->weights[s] + c, kPanelStride);
+        weights_suit = weights_suit && pairs_->suits(slab(s));
       }
       for (int first = 0; first < block.tokens; first += kGroupTokens) {
         const int tokens = std::min(kGroupTokens, block.tokens - first);
-        for (int t = 0; t < tokens; ++t) kernels_.stage(input(block, first + t) + col, width, staged_[t]);
+        const bool paired = stage(inputs_ + first, tokens, col, width, weights_suit);
         for (int s = 0; s < strips; ++s) {
-          const Slab slab{panel_->weights[s], kPanelStride, ceil_div(width, kStepCols)};
-          kernels_.multiply(slab, staged_, tokens, false, partials_);
+          multiplier(paired)(slab(s), staged_, tokens, false, partials_);
           for (int t = 0; t < tokens; ++t) kernels_.fold(partials_[t], panel_->sums[first + t][s]);
         }
       }
@@ -92,9 +98,14 @@ class Worker {
     for (int t = 0; t < block.tokens; ++t) finish(block, t, strip, strips, panel_->sums[t][0]);
   }
 
-  const u16* input(const Block& block, int t) const {
-    return operands_.x + block.token(t) / operands_.repeat * operands_.x_stride;
+  // Stages the tokens as pairs if that is wanted and they suit, and tells whether it did.
+  bool stage(const u16* const* x, int tokens, i64 col, int width, bool paired) {
+    for (int t = 0; t < tokens && paired; ++t) paired = pairs_->stage(x[t] + col, width, staged_[t]);
+    for (int t = 0; t < tokens && !paired; ++t) kernels_.stage(x[t] + col, width, staged_[t]);
+    return paired;
   }
+
+  decltype(Kernels::multiply) multiplier(bool paired) const { return paired ? pairs_->multiply : kernels_.multiply; }
 
   void finish(const Block& block, int t, i64 strip, int strips, const float* sums) const {
     const i64 top = strip * kStripRows;
@@ -112,6 +123,8 @@ class Worker {
   const Reader& reader_;
   const Operands& operands_;
   const Kernels& kernels_ = kernels();
+  const PairKernels* pairs_ = pair_kernels();
+  const u16* inputs_[kBlockTokens];
   StagedToken staged_[kGroupTokens];
   alignas(64) Partials partials_[kGroupTokens];
   std::unique_ptr<Panel> panel_;
