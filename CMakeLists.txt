@@ -7,6 +7,12 @@ project(bitfold VERSION ${version} LANGUAGES CXX)
 set(BITFOLD_CUDA "" CACHE STRING "auto, off, all, or compute capabilities such as 80,90. Default: $BITFOLD_CUDA, or auto")
 option(BITFOLD_WERROR "Treat warnings as errors" OFF)
 
+# scripts/release puts libraries from several toolchains into one wheel.
+if(BITFOLD_PREBUILT)
+  install(DIRECTORY "${BITFOLD_PREBUILT}/" DESTINATION . USE_SOURCE_PERMISSIONS)
+  return()
+endif()
+
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()

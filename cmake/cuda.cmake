@@ -12,13 +12,10 @@ function(bitfold_detect_gpus out)
   set(${out} "${found}" PARENT_SCOPE)
 endfunction()
 
-# The build back end installs nvcc from PyPI only where the machine's own will not do, so that one comes first.
+# packaging/bitfold_build.py looks in the same places, and sets CUDACXX if it had to bring an nvcc.
 function(bitfold_find_nvcc)
   if(CMAKE_CUDA_COMPILER)
     return()
-  elseif(BITFOLD_PYPI_CUDA)
-    set(CMAKE_CUDA_COMPILER "${BITFOLD_PYPI_CUDA}/bin/nvcc" CACHE FILEPATH "")
-    set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} \"-L${BITFOLD_PYPI_CUDA}/lib\"" PARENT_SCOPE)
   elseif(NOT "$ENV{CUDACXX}" STREQUAL "")
     set(CMAKE_CUDA_COMPILER "$ENV{CUDACXX}" CACHE FILEPATH "")
   else()
@@ -57,8 +54,8 @@ endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)  # they differ from file to file
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
-  message(FATAL_ERROR "Bitfold needs nvcc 12.8 or later. Set CUDACXX to one, or BITFOLD_CUDA=off.")
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.0)
+  message(FATAL_ERROR "Bitfold needs nvcc 12 or later. Set CUDACXX to one, or BITFOLD_CUDA=off.")
 endif()
 
 # PTX serves GPUs later than any listed. It is never older than compute_90: older code would not wait for the kernel
@@ -77,6 +74,10 @@ else()
   string(REPLACE "," ";" cuda_targets "${cuda_choice}")
 endif()
 list(REMOVE_DUPLICATES cuda_targets)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8 AND (cuda_ptx OR cuda_targets MATCHES "1[0-9][0-9]"))
+  list(FILTER cuda_targets EXCLUDE REGEX "1[0-9][0-9]")  # this nvcc is older than Blackwell
+  set(cuda_ptx 90)
+endif()
 message(STATUS "Bitfold: building for the CPU and for compute capabilities ${cuda_targets}")
 
 function(bitfold_add_cuda target)
@@ -115,5 +116,5 @@ function(bitfold_add_cuda target)
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
   set_target_properties(${target} PROPERTIES
     CUDA_STANDARD 17 CUDA_STANDARD_REQUIRED ON CUDA_VISIBILITY_PRESET hidden
-    CUDA_COMPILER_LAUNCHER "sh;${PROJECT_SOURCE_DIR}/cmake/strict-ptxas.sh;${CMAKE_CUDA_COMPILER_LAUNCHER}")
+    CUDA_COMPILER_LAUNCHER "sh;${PROJECT_SOURCE_DIR}/cmake/strict-ptxas.sh")
 endfunction()

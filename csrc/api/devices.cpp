@@ -16,7 +16,7 @@ void check_ordinal(int device) {
 #if BITFOLD_WITH_CUDA
 // Machine code also runs on later GPUs of its own generation, and PTX on any later GPU.
 bool has_kernels(int capability) {
-  for (const int built : {BITFOLD_BUILT_FOR}) {
+  for (const int built : std::initializer_list<int>{BITFOLD_BUILT_FOR}) {
     if (built / 10 == capability / 10 && built <= capability) return true;
   }
   return BITFOLD_PTX_FOR && capability >= BITFOLD_PTX_FOR;

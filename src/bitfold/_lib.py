@@ -1,4 +1,4 @@
-"""include/bitfold.h through ctypes: the only caller of the C ABI.
+"""The headers in include/, through ctypes: the only caller of the C ABI.
 
 Functions keep the header's names and argument order, less the `bitfold_` prefix. Buffers are addresses (0 or None is
 NULL), results are returned, and a status other than OK raises a `BitfoldError`. The library loads on first use.
@@ -8,7 +8,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Sequence
-from ctypes import POINTER, Structure, c_char, c_char_p, c_int32, c_int64, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, Structure, c_char, c_char_p, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ LAYOUT_COMPACT, LAYOUT_FAST, LAYOUT_PLAIN = 1, 2, 3
 HOST = -1
 ROUTE_AUTO, ROUTE_CPU, ROUTE_MMA, ROUTE_WGMMA, ROUTE_PLAIN, ROUTE_UNPACK = range(6)
 ALLOW_UNPACK, NO_OVERLAP = 1, 2
+PAGE_TOKENS = 16
 
 LAYOUTS = {"compact": LAYOUT_COMPACT, "fast": LAYOUT_FAST, "plain": LAYOUT_PLAIN}
 LAYOUT_NAMES = {number: name for name, number in LAYOUTS.items()}
@@ -74,8 +75,41 @@ class DeviceInfo(Structure):
     ]
 
 
+class KvCache(Structure):
+    _fields_ = [
+        *_fields(c_void_p, "pages tails spill spill_used table lengths"),
+        *_fields(c_int64, "page_count spill_words"),
+        *_fields(c_int32, "sequences table_width heads head_size layout device"),
+    ]
+
+
+class KvStates(Structure):
+    _fields_ = [("data", c_void_p), *_fields(c_int64, "sequence_stride head_stride token_stride")]
+
+
+class Attention(Structure):
+    _fields_ = [
+        ("queries", c_void_p),
+        ("query_stride", c_int64),
+        ("mask", c_void_p),
+        ("mask_stride", c_int64),
+        *_fields(c_int32, "heads window"),
+        ("scale", c_float),
+        ("reserved", c_int32),
+    ]
+
+
+class Rotation(Structure):
+    _fields_ = [
+        *_fields(c_void_p, "cos sin query_norm key_norm"),
+        *_fields(c_int32, "query_heads key_heads head_size"),
+        ("epsilon", c_float),
+    ]
+
+
 _P, _I32, _I64, _U64 = c_void_p, c_int32, c_int64, c_uint64
 _MATRIX, _CONTEXT, _OPTIONS = POINTER(Matrix), POINTER(Context), POINTER(Options)
+_CACHE, _STATES, _ATTENTION = POINTER(KvCache), POINTER(KvStates), POINTER(Attention)
 
 # name: (result, arguments)
 SIGNATURES: dict[str, tuple[Any, Sequence[Any]]] = {
@@ -98,6 +132,15 @@ SIGNATURES: dict[str, tuple[Any, Sequence[Any]]] = {
     "plan_product_for": (_I32, [POINTER(DeviceInfo), _MATRIX, _I64, _OPTIONS, POINTER(Plan)]),
     "product": (_I32, [_MATRIX, _P, _I64, _I64, _P, _P, _I64, _OPTIONS, _CONTEXT]),
     "grouped_product": (_I32, [_MATRIX, _I64, _P, _I64, _P, _I64, _I64, _P, _P, _OPTIONS, _CONTEXT]),
+    "kv_page_size": (_I32, [_I32, _I32, _I32, POINTER(_U64), POINTER(_U64)]),
+    "kv_append": (_I32, [_CACHE, _STATES, _STATES, _I64, _CONTEXT]),
+    "kv_check": (_I32, [_CACHE, _CONTEXT]),
+    "kv_read": (_I32, [_CACHE, _I64, _I64, _P, _P, _CONTEXT]),
+    "kv_attend_workspace": (_I32, [_CACHE, _ATTENTION, POINTER(_U64)]),
+    "kv_attend": (_I32, [_CACHE, _ATTENTION, _P, _CONTEXT]),
+    "add_norm": (_I32, [_P, _P, _P, c_float, _I64, _I64, _P, _I32, _CONTEXT]),
+    "rotate": (_I32, [_P, _I64, _I64, POINTER(Rotation), _I32, _CONTEXT]),
+    "silu_gate": (_I32, [_P, _I64, _I64, _P, _I32, _CONTEXT]),
 }
 
 _ERRORS: dict[int, type[errors.BitfoldError]] = {
@@ -151,6 +194,8 @@ def library() -> ctypes.CDLL:
     try:
         loaded = ctypes.CDLL(str(path))
         for name, (result, arguments) in SIGNATURES.items():
+            if not hasattr(loaded, f"bitfold_{name}"):
+                continue
             function = getattr(loaded, f"bitfold_{name}")
             function.restype, function.argtypes = result, arguments
     except (OSError, AttributeError) as error:
@@ -280,3 +325,53 @@ def grouped_product(
     context: Context | None = None,
 ) -> None:
     check(library().bitfold_grouped_product(matrix, groups, ids, count, x, x_stride, repeat, bias, y, options, context))
+
+
+def kv_page_size(heads: int, head_size: int, layout: int) -> tuple[int, int]:
+    size, spill_words = c_uint64(), c_uint64()
+    check(library().bitfold_kv_page_size(heads, head_size, layout, size, spill_words))
+    return size.value, spill_words.value
+
+
+def kv_append(cache: KvCache, keys: KvStates, values: KvStates, count: int, context: Context | None) -> None:
+    check(library().bitfold_kv_append(cache, keys, values, count, context))
+
+
+def kv_check(cache: KvCache, context: Context | None) -> None:
+    check(library().bitfold_kv_check(cache, context))
+
+
+def kv_read(cache: KvCache, first: int, count: int, keys: Address, values: Address, context: Context | None) -> None:
+    check(library().bitfold_kv_read(cache, first, count, keys, values, context))
+
+
+def kv_attend_workspace(cache: KvCache, attention: Attention) -> int:
+    size = c_uint64()
+    check(library().bitfold_kv_attend_workspace(cache, attention, size))
+    return size.value
+
+
+def kv_attend(cache: KvCache, attention: Attention, out: Address, context: Context | None) -> None:
+    check(library().bitfold_kv_attend(cache, attention, out, context))
+
+
+def add_norm(
+    x: Address,
+    residual: Address,
+    weight: Address,
+    epsilon: float,
+    rows: int,
+    cols: int,
+    out: Address,
+    device: int,
+    context: Context | None,
+) -> None:
+    check(library().bitfold_add_norm(x, residual, weight, epsilon, rows, cols, out, device, context))
+
+
+def rotate(x: Address, x_stride: int, rows: int, rotation: Rotation, device: int, context: Context | None) -> None:
+    check(library().bitfold_rotate(x, x_stride, rows, rotation, device, context))
+
+
+def silu_gate(x: Address, rows: int, cols: int, out: Address, device: int, context: Context | None) -> None:
+    check(library().bitfold_silu_gate(x, rows, cols, out, device, context))
