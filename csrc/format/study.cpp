@@ -8,7 +8,7 @@ namespace {
 
 constexpr i64 kSampleRows = 128;  // gives a column's scale to a seventh of an exponent
 constexpr i64 kSampleWeights = 1 << 17;
-constexpr i64 kSampleCols = 1 << 16;  // wider matrices get no column shifts
+constexpr i64 kSampleCols = 1 << 18;  // wider matrices get no column shifts
 constexpr i64 kTilePairs = kStripRows * kTileCols / 2;
 
 // Costs are bits a pair, in fractions of kCertain. The two flags slow the kernels, so each must earn its price.
