@@ -46,6 +46,10 @@ const bitfold_device_info& device_info(int device) {
   return known[device] = info;
 }
 
+bool may_overlap(int device, uint32_t flags) {
+  return !(flags & BITFOLD_NO_OVERLAP) && device_info(device).capability >= 90;
+}
+
 void allow_shared_memory(const void* kernel) {
   static std::mutex mutex;
   static std::set<std::pair<const void*, int>> allowed;

@@ -8,6 +8,7 @@
 namespace bitfold::cuda {
 
 constexpr u32 kWholeWarp = 0xFFFFFFFF;
+constexpr u16 kNan = 0x7FC0;
 
 // The shuffle tells the compiler that the value is the same across the warp.
 __device__ __forceinline__ u32 warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / 32, 0); }
@@ -19,6 +20,14 @@ __device__ __forceinline__ u32 round_to_pair(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// Hides where a value came from, so that the compiler neither recomputes it nor computes from it early.
+template <class T>
+__device__ __forceinline__ T opaque(T value) {
+  if constexpr (sizeof(T) == 4) asm volatile("" : "+r"(value));
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));
+  return value;
 }
 
 // ---- Programmatic dependent launch; nothing before sm_90 ----
@@ -59,6 +68,12 @@ __device__ __forceinline__ u32 load_shared_u8(u32 at) {
   return value;
 }
 
+__device__ __forceinline__ uint2 load_shared_x2(u32 at) {
+  uint2 v;
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(at));
+  return v;
+}
+
 __device__ __forceinline__ uint4 load_shared_x4(u32 at) {
   uint4 v;
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(at));
@@ -91,17 +106,33 @@ __device__ __forceinline__ void stream_in(u32 (&v)[2], const void* from, bool wa
 // Asks L2 for a run of bytes, both multiples of 16. The whole warp calls it with the same arguments.
 __device__ __forceinline__ void prefetch_run(const u8* from, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
-  if (lane_index() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; @p cp.async.bulk.prefetch.L2.global [%0], %1;}" ::"l"(from),
+               "r"(bytes));
 #else
   for (u32 at = lane_index() * 128; at < bytes; at += 32 * 128)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at));
 #endif
 }
 
-// ---- Asynchronous copies of 16 bytes ----
+// ---- Asynchronous copies, of 16 bytes unless said otherwise ----
 
 __device__ __forceinline__ void copy_async(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Copies at kOffset from both addresses, if that is less than `end`.
+template <int kOffset>
+__device__ __forceinline__ void copy_async_below(u32 to, const void* from, int end) {
+  asm volatile(
+      "{.reg .pred p; setp.gt.s32 p, %2, %3; @p cp.async.cg.shared.global [%0 + %3], [%1 + %3], 16;}" ::"r"(to),
+      "l"(from), "r"(end), "n"(kOffset)
+      : "memory");
+}
+
+__device__ __forceinline__ void copy_word_async(u32 to, const void* from, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4;}" ::"r"(to), "l"(from),
+               "r"(u32(wanted))
+               : "memory");
 }
 
 // Reads `bytes` and fills the rest with zeros.

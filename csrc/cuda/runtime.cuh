@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <utility>
+
 #include "format/error.h"
 
 namespace bitfold::cuda {
@@ -31,12 +33,22 @@ class DeviceScope {
   int device_, previous_ = 0;
 };
 
+// Calls `call` with `value` as a compile-time constant; it must be one of kValues.
+template <int... kValues, class Call>
+void with_value(std::integer_sequence<int, kValues...>, int value, Call&& call) {
+  const bool found = ((value == kValues && (call(std::integral_constant<int, kValues>()), true)) || ...);
+  require(found, "no kernel is compiled for this size");
+}
+
 struct Launch {
   dim3 grid, block;
   size_t shared_bytes = 0;
   void* stream = nullptr;
   bool overlap = false;  // programmatic dependent launch: sm_90 and later, and the kernel must call wait_for_inputs()
 };
+
+// Whether a launch with these option flags may overlap the kernel before it.
+bool may_overlap(int device, uint32_t flags);
 
 // Lets a kernel use all of the current device's shared memory. The limit is never lowered, so threads cannot race.
 void allow_shared_memory(const void* kernel);
@@ -47,7 +59,7 @@ void launch(void (*kernel)(Parameters...), const Launch& how, const Arguments&..
   cudaLaunchAttribute attribute{};
   attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attribute.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{how.grid,   how.block,   how.shared_bytes, static_cast<cudaStream_t>(how.stream),
+  const cudaLaunchConfig_t config{how.grid,   how.block,  how.shared_bytes, static_cast<cudaStream_t>(how.stream),
                                   &attribute, how.overlap};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }

@@ -14,11 +14,21 @@ BITFOLD_HD u32 funnel_left(u32 high, u32 low, u32 count) {
 #endif
 }
 
+// The low word of (high:low) >> (count % 32).
+BITFOLD_HD u32 funnel_right(u32 high, u32 low, u32 count) {
+#ifdef __CUDA_ARCH__
+  return __funnelshift_r(low, high, count);
+#else
+  return u32((u64(high) << 32 | low) >> (count & 31));
+#endif
+}
+
 BITFOLD_HD u32 rotate_left(u32 word, u32 count) { return funnel_left(word, word, count); }
 
 BITFOLD_HD u32 reverse_bits(u32 word) {
 #ifdef __CUDA_ARCH__
-  return __brev(word);
+  asm("brev.b32 %0, %0;" : "+r"(word));  // __brev compiles to three instructions
+  return word;
 #else
   word = (word & 0x55555555) << 1 | (word >> 1 & 0x55555555);
   word = (word & 0x33333333) << 2 | (word >> 2 & 0x33333333);
@@ -49,6 +59,19 @@ BITFOLD_HD u32 blend(u32 inside, u32 outside) {
   return blended;
 #else
   return (inside & kMask) | (outside & ~kMask);
+#endif
+}
+
+// word ^= flip, if `choice` has kBit.
+template <u32 kBit>
+BITFOLD_HD void flip_if(u32& word, u32 flip, u32 choice) {
+#ifdef __CUDA_ARCH__
+  // Spelled this way, a run of these takes all its predicates from one instruction.
+  asm("{.reg .pred p; .reg .b32 t; and.b32 t, %2, %3; setp.ne.u32 p, t, 0; @p xor.b32 %0, %0, %1;}"
+      : "+r"(word)
+      : "r"(flip), "r"(choice), "n"(kBit));
+#else
+  if (choice & kBit) word ^= flip;
 #endif
 }
 

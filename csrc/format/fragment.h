@@ -54,14 +54,13 @@ class Chain {
   BITFOLD_HD void open(Address codes, int bit) {
     cursor_ = codes + ((bit - int(kBackward)) >> 5) * 4;
     position_ = kBackward ? -bit : bit;
-    near_ = read();
-    cursor_ += kStride;
-    far_ = read();
+    far_ = Memory::word(cursor_);
+    refill();
   }
 
   // The table entries of a fragment's four pairs.
   BITFOLD_HD void decode(const Memory& memory, u32* entries) {
-    u32 window = funnel_left(near_, far_, position_);
+    u32 window = kBackward ? reverse_bits(funnel_right(far_, near_, position_)) : funnel_left(near_, far_, position_);
     const u32 before = position_;
     BITFOLD_UNROLL
     for (int i = 0; i < 4; i++) {
@@ -69,17 +68,15 @@ class Chain {
       window = funnel_left(window, 0, entries[i]);
       position_ += entries[i];  // the symbols land in bits that nothing reads
     }
-    if ((before ^ position_) & 32) {
-      near_ = far_;
-      cursor_ += kStride;
-      far_ = read();
-    }
+    if ((before ^ position_) & 32) refill();
   }
 
  private:
-  static constexpr int kStride = kBackward ? -4 : 4;
-
-  BITFOLD_HD u32 read() const { return kBackward ? reverse_bits(Memory::word(cursor_)) : Memory::word(cursor_); }
+  BITFOLD_HD void refill() {
+    near_ = far_;
+    cursor_ = kBackward ? cursor_ - 4 : cursor_ + 4;
+    far_ = Memory::word(cursor_);
+  }
 
   Address cursor_;
   u32 near_, far_, position_;
@@ -102,8 +99,9 @@ class TileDecoder {
 
   BITFOLD_HD TileDecoder(Memory memory, u32 lane, u32 flags) : memory_(memory), lane_(lane), flags_(flags) {}
 
-  // `row_bytes` has the bytes of the lane's two rows in its low half. Steps from `steps` on decode to zeros, so a tile
-  // of no steps stands for one beyond the matrix. For that and for a raw tile, `side` may be any 160 readable bytes.
+  // `row_bytes` has the bytes of the lane's two rows in its low half. Steps from `steps` on decode to finite junk, so a
+  // tile of no steps stands for one beyond the matrix. For that and for a raw tile, `side` may be any 160 readable
+  // bytes.
   BITFOLD_HD void open(Address side, u32 words, int steps, u32 row_bytes) {
     steps_ = steps;
     raw_ = words == raw_side_words(kLayout, steps);
@@ -133,9 +131,7 @@ class TileDecoder {
       forward_.decode(memory_, pairs);
       backward_.decode(memory_, pairs + 4);
       BITFOLD_UNROLL
-      for (int p = 0; p < kPairs; p++) {
-        pairs[p] = blend<kSignMantissa>(of_pair(plane.low[p / 2], p), pairs[p] + rows_[p % 2]);
-      }
+      for (int p = 0; p < kPairs; p++) pairs[p] += rows_[p % 2];
     } else {
       BITFOLD_UNROLL
       for (int q = 0; q < 4; q++) {
@@ -148,6 +144,11 @@ class TileDecoder {
       if (unusual_) override_exponents(step, rare, pairs);
       while (patch_ < next_step) apply_patch(pairs);
       if (flags_ & kColumnShifts && step < steps_) shift_columns(rare.column_shifts() + step * kStepCols, pairs);
+    }
+    // Last, so that the planes have longer to arrive and the branch above touches no register of the tensor cores.
+    if constexpr (kCompact) {
+      BITFOLD_UNROLL
+      for (int p = 0; p < kPairs; p++) pairs[p] = blend<kSignMantissa>(of_pair(plane.low[p / 2], p), pairs[p]);
     }
   }
 
@@ -164,10 +165,14 @@ class TileDecoder {
     const u32 chosen = u32((patch_ >> 8 & 255) == lane_) << (patch_ >> 24 & 7);
     patch_at_ += 4;
     read_patch();
-    BITFOLD_UNROLL
-    for (int p = 0; p < kPairs; p++) {  // a computed index would move the pairs out of registers
-      if (chosen & 1u << p) pairs[p] ^= flip;
-    }
+    flip_chosen(pairs, flip, chosen);
+  }
+
+  // A computed index would move the pairs out of registers.
+  template <int kPair = 0>
+  BITFOLD_HD static void flip_chosen(u32 (&pairs)[kPairs], u32 flip, u32 chosen) {
+    flip_if<1 << kPair>(pairs[kPair], flip, chosen);
+    if constexpr (kPair + 1 < kPairs) flip_chosen<kPair + 1>(pairs, flip, chosen);
   }
 
   template <class Rare>
@@ -180,7 +185,7 @@ class TileDecoder {
       BITFOLD_UNROLL
       for (int p = 0; p < kPairs; p++) {
         if constexpr (kCompact) {
-          pairs[p] = blend<kSignMantissa>(pairs[p], of_pair(words[p / 2], p));
+          pairs[p] = of_pair(words[p / 2], p);
         } else {
           const u32 tops = of_quad(words[p / 4], p / 2) & 0x78787878;
           pairs[p] |= p % 2 ? pick_bytes<0x3424>(tops, 0) : pick_bytes<0x1404>(tops, 0);
@@ -200,8 +205,11 @@ class TileDecoder {
     BITFOLD_UNROLL
     for (int p = 0; p < kPairs; p++) {
       const u8* at = shifts + pair_col(lane_, p);
-      const u32 both = u32(at[0]) << 7 | u32(at[1]) << 23;
-      pairs[p] = blend<kSignMantissa>(pairs[p], (pairs[p] & kExponents) + both);
+      u16 both;
+      memcpy(&both, __builtin_assume_aligned(at, 2), 2);
+      const u32 shift = pick_bytes<0x4140>(both, 0) << 7;
+      const u32 shifted = (pairs[p] & kExponents) + shift;
+      pairs[p] = kCompact ? shifted : blend<kSignMantissa>(pairs[p], shifted);
     }
   }
 

@@ -5,6 +5,11 @@
 
 namespace bitfold {
 
+// Whether every row starts at a multiple of 16 bytes.
+inline bool rows_aligned(const u16* first, i64 stride, i64 rows) {
+  return reinterpret_cast<uintptr_t>(first) % 16 == 0 && (rows == 1 || stride % 8 == 0);
+}
+
 struct Product {
   const u16* x;
   i64 x_stride;

@@ -10,6 +10,14 @@ namespace bitfold::plan {
 bitfold_plan product(const bitfold_matrix& matrix, i64 tokens, bool x_aligned, const bitfold_options& options,
                      const bitfold_device_info& device);
 
+bitfold_plan grouped(const bitfold_matrix& matrix, i64 groups, i64 count, const bitfold_options& options,
+                     const bitfold_device_info& device);
+
+// The most strips that one group's rows touch.
+inline u32 group_strips(i64 group_rows) {
+  return u32(ceil_div<i64>(group_rows, kStripRows)) + (group_rows % kStripRows != 0);
+}
+
 int layout(const bitfold_device_info& device, u64 weights, u64 free_bytes);
 
 }  // namespace bitfold::plan

@@ -1,0 +1,198 @@
+// Brings a warp its tiles and decodes them. Planes go straight from L2 to registers; only sides, which lanes read at
+// their own pace, pass through shared memory. Warps never wait for one another here.
+#pragma once
+
+#include "cuda/ptx.cuh"
+#include "format/fragment.h"
+#include "plan/shared_layout.h"
+
+namespace bitfold::cuda {
+
+// A pack's sections, for a kernel's parameters.
+struct PackView {
+  const u32 *table, *offsets, *sides;
+  const u8 *row_bytes, *column_shifts, *planes;
+  u32 strips, steps, tiles, flags;
+  u32 offsets_after_rows;  // in words
+
+  PackView() = default;
+  explicit PackView(const bitfold_matrix& matrix) : flags(matrix.flags) {
+    const Geometry geometry(matrix);
+    const u8* data = static_cast<const u8*>(matrix.data);
+    table = reinterpret_cast<const u32*>(data + geometry.table);
+    offsets = reinterpret_cast<const u32*>(data + geometry.offsets);
+    sides = reinterpret_cast<const u32*>(data + geometry.sides);
+    row_bytes = data + geometry.row_bytes;
+    column_shifts = data + geometry.column_shifts;
+    planes = data + geometry.planes;
+    strips = geometry.strips;
+    steps = geometry.steps;
+    tiles = geometry.tiles;
+    offsets_after_rows = u32((geometry.offsets - geometry.row_bytes) / 4);
+  }
+};
+
+// A tile outside the matrix is allowed, and decodes to finite junk.
+struct TileId {
+  u32 strip, tile;
+};
+constexpr u32 kNoStrip = 1u << 30;
+
+struct SharedMemory {
+  using Address = u32;
+  u32 lane_table;
+
+  __device__ __forceinline__ static u32 byte(u32 at) { return load_shared_u8(at); }
+  __device__ __forceinline__ static u32 word(u32 at) { return load_shared(at); }
+
+  // The integer pipe is the busiest, and a dot product masks, scales and adds in one instruction on another.
+  __device__ __forceinline__ u32 entry(u32 window) const {
+    const u32 index_on_top = __float_as_uint(__uint2float_rz(window)) << 6;
+    return load_shared(__dp4a(index_on_top, u32(kLanes * 4) << 24, lane_table));
+  }
+};
+
+// Called by threads 0 to 127; a block-wide barrier must follow.
+template <int kLayout>
+__device__ __forceinline__ void spread_table(const PackView& pack, u32 table) {
+  if constexpr (kLayout == BITFOLD_LAYOUT_COMPACT) {
+    const uint2 entries = __ldg(reinterpret_cast<const uint2*>(pack.table) + threadIdx.x);
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) {
+      const u32 at = table + threadIdx.x * 256 + (threadIdx.x + i) % 8 * 16;  // staggered across the banks
+      store_shared_x4(at, {entries.x, entries.x, entries.x, entries.x});
+      store_shared_x4(at + 128, {entries.y, entries.y, entries.y, entries.y});
+    }
+  }
+}
+
+// Three tiles are under way at once: one is decoded, the next one's side and planes are fetched, and the third one's
+// offsets are looked up.
+//
+// The compiler gives all plain loads of a loop one scoreboard, so using any of them waits for the latest. Planes are
+// therefore asked for two steps at a time, right after the first use of the two before, and nothing else is a plain
+// load.
+template <int kLayout>
+class TileReader {
+ public:
+  // `slots` is this warp's two slots of `slot_bytes`.
+  __device__ __forceinline__ TileReader(const PackView& pack, u32 table, u32 slots, u32 slot_bytes, TileId first,
+                                        TileId second)
+      : pack_(pack),
+        decoder_({table + lane_index() * 4}, lane_index(), pack.flags),
+        slot_(slots),
+        both_slots_(2 * slots + slot_bytes),
+        next_(locate(first)) {
+    uint2 offsets{};
+    if (next_.steps > 0) offsets = {__ldg(pack.offsets + next_.number), __ldg(pack.offsets + next_.number + 1)};
+    load_planes(next_.first_step, next_.steps);
+    fetch(offsets, second, 2);
+  }
+
+  // Decodes the next tile, calling use(stage, i, pairs) for step 2 * stage + i. `third` is the tile after the next.
+  // `pairs` stays untouched during the following step, so an asynchronous product may still be reading it.
+  template <class Use>
+  __device__ __forceinline__ void read(TileId third, Use&& use) {
+    wait_for_copies();
+    __syncwarp();
+    const Fetched tile = fetched_;
+    decoder_.open(slot_ + plan::kSlotSide + tile.from % 4 * 4, tile.words, tile.steps,
+                  load_shared_u16(slot_ + lane_index() / 4 * 2));
+    const uint2 offsets = load_shared_x2(slot_ + kStripRows);
+    slot_ = both_slots_ - slot_;
+    fetch(offsets, third, 0);
+
+    const Rare rare{pack_, tile.from, tile.first_step};
+#pragma unroll 1
+    for (int step = 0; step < kTileSteps; step += 2) {
+      decoder_.decode(step, planes_[0], rare, pairs_[0]);
+      const LanePlane second = planes_[1];
+      const bool last = step + 2 == kTileSteps;
+      load_planes(last ? fetched_.first_step : tile.first_step + step + 2,
+                  last ? fetched_.steps : tile.steps - step - 2);
+      use(step / 2, 0, pairs_[0]);
+      decoder_.decode(step + 1, second, rare, pairs_[1]);
+      use(step / 2, 1, pairs_[1]);
+    }
+  }
+
+ private:
+  static constexpr int kStepBytes = step_bytes(kLayout);
+
+  struct Located {
+    u32 strip, number, first_step;
+    int steps;
+  };
+
+  struct Fetched {
+    u32 first_step, from, words;
+    int steps;
+  };
+
+  struct Rare {
+    const PackView& pack;
+    u32 from, first_step;
+
+    __device__ __forceinline__ const u32* raw_side() const { return pack.sides + opaque(from); }
+    __device__ __forceinline__ const u8* column_shifts() const {
+      return pack.column_shifts + opaque(first_step) % pack.steps * kStepCols;
+    }
+  };
+
+  __device__ __forceinline__ Located locate(TileId id) const {
+    const int steps = min(kTileSteps, max(0, int(pack_.steps - id.tile * kTileSteps)));
+    return {id.strip, id.strip * pack_.tiles + id.tile, id.strip * pack_.steps + id.tile * kTileSteps,
+            id.strip < pack_.strips ? steps : 0};
+  }
+
+  // Starts copying the next tile's row bytes and side to the slot, with the offsets of the one after it, and its planes
+  // from step `loaded` on to L2.
+  __device__ __forceinline__ void fetch(uint2 offsets, TileId after, int loaded) {
+    const Located tile = next_;
+    const u32 lane = lane_index(), from = tile.steps > 0 ? offsets.x : 0, words = tile.steps > 0 ? offsets.y - from : 0;
+    fetched_ = {tile.first_step, from, words, tile.steps};
+    next_ = locate(after);
+
+    const int end = words == raw_side_words(kLayout, tile.steps) ? 0 : (words + from % 4) * 4 - lane * 16;
+    const u32* source = pack_.sides + ((from & ~3u) + lane * 4);
+    const u32 to = slot_ + plan::kSlotSide + lane * 16;
+    copy_async_below<0>(to, source, end);
+    if constexpr (kLayout == BITFOLD_LAYOUT_COMPACT) {
+      copy_async_below<512>(to, source, end);
+      copy_async_below<1024>(to, source, end);
+      copy_async_below<1536>(to, source, end);
+      copy_async_below<2048>(to, source, end);
+    }
+    // Lanes 0 to 3 take the row bytes, and 4 and 5 the offsets.
+    const u32 word = lane < 4 ? tile.strip * 4 : pack_.offsets_after_rows + next_.number - 4;
+    copy_word_async(slot_ + lane * 4, reinterpret_cast<const u32*>(pack_.row_bytes) + (word + lane),
+                    lane < 6 && (lane < 4 ? tile.steps : next_.steps) > 0);
+    commit_copies();
+    if (tile.steps > loaded) {
+      prefetch_run(pack_.planes + u64(tile.first_step + loaded) * kStepBytes, (tile.steps - loaded) * kStepBytes);
+    }
+  }
+
+  __device__ __forceinline__ void load_planes(u32 first_step, int available) {
+    const uint4* planes =
+        reinterpret_cast<const uint4*>(pack_.planes) + (first_step * (kStepBytes / 16) + lane_index());
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      const uint4* low = planes + i * kStepBytes / 16;
+      stream_in(planes_[i].low, low, i < available);
+      if constexpr (kLayout == BITFOLD_LAYOUT_FAST) {
+        stream_in(planes_[i].nibbles, reinterpret_cast<const uint2*>(low + kLanes) - lane_index(), i < available);
+      }
+    }
+  }
+
+  const PackView& pack_;
+  TileDecoder<kLayout, SharedMemory> decoder_;
+  u32 slot_, both_slots_;
+  Located next_;
+  Fetched fetched_;
+  LanePlane planes_[2] = {};
+  u32 pairs_[2][kPairs];
+};
+
+}  // namespace bitfold::cuda

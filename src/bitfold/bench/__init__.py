@@ -1,0 +1,1 @@
+"""Benchmarks. Each module's `run` returns a result that can be written as JSON."""

@@ -1,0 +1,153 @@
+"""Times the fused products of a model's layer beside cuBLAS and the installed peers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bitfold import _lib, ops
+from bitfold.bench import peers, timing
+from bitfold.bench.weights import DEFAULT_SOURCE, WeightPool
+from bitfold.errors import ArgumentError, BitfoldError
+from bitfold.tensor import PackedTensor, linear, pack
+
+TOKENS = (1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192)
+METHOD = (
+    "Products run back to back in a CUDA graph, over enough copies of the weights to be four times the L2 cache; "
+    "the median of nine replays. From 512 tokens on, bf16 and the peers also run outside a graph and keep their "
+    "better time. Speedup is bf16's time over the engine's. Shapes are filled with runs of real MLP weights from {}."
+)
+_EAGER_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Model:
+    hidden: int
+    queries: int
+    keys: int
+    intermediate: int
+    vocabulary: int
+
+    def layer(self) -> dict[str, tuple[int, int]]:
+        return {
+            "qkv": (self.queries + 2 * self.keys, self.hidden),
+            "o": (self.hidden, self.queries),
+            "gate_up": (2 * self.intermediate, self.hidden),
+            "down": (self.hidden, self.intermediate),
+        }
+
+    def extras(self) -> dict[str, tuple[int, int]]:
+        heights = {"q": self.queries, "k": self.keys, "gate": self.intermediate, "head": self.vocabulary}
+        return {name: (rows, self.hidden) for name, rows in heights.items()}
+
+
+MODELS = {
+    "Qwen3-8B": Model(4096, 4096, 1024, 12288, 151936),
+    "Qwen3-0.6B": Model(1024, 2048, 1024, 3072, 151936),
+    "Llama-3.3-70B": Model(8192, 8192, 1024, 28672, 128256),
+}
+
+
+def shapes(model: str, extras: bool) -> dict[str, tuple[int, int]]:
+    if model not in MODELS:
+        raise ArgumentError(f"There are no shapes for {model!r}. Choose from {', '.join(MODELS)}.")
+    return MODELS[model].layer() | (MODELS[model].extras() if extras else {})
+
+
+def copies_for(weight: Tensor) -> int:
+    """Enough packed copies that none is still in the cache when its turn comes again."""
+    cache = torch.cuda.get_device_properties(weight.device).L2_cache_size
+    return max(2, -(-4 * cache * 3 // (4 * weight.numel())))
+
+
+def _time(linears: Sequence[peers.Linear], x: Tensor, eager_too: bool = False) -> float:
+    calls = [partial(function, x) for function in linears]
+    calls *= -(-16 // len(calls)) if len(x) < _EAGER_TOKENS else 1  # spreads the graph's own launch
+    microseconds = timing.in_graph(calls)
+    return min(microseconds, timing.eager(calls)) if eager_too and len(x) >= _EAGER_TOKENS else microseconds
+
+
+def _check(engine: str, y: Tensor, expected: Tensor) -> None:
+    if not (y - expected).float().norm() <= 0.01 * expected.float().norm():
+        raise BitfoldError(f"{engine} gave a wrong product at {len(y)} tokens, so its time would mean nothing.")
+
+
+def _ours(packs: Sequence[PackedTensor], x: Tensor, route: str, overlap: bool) -> dict[str, Any]:
+    with ops.forced(route, overlap=overlap):
+        plan = ops.plan(packs[0].blob, packs[0]._store.header, len(x))[0]
+        microseconds = _time([partial(linear, packed=packed) for packed in packs], x)
+    bits = 8 * packs[0].nbytes / packs[0].numel()
+    return {"microseconds": microseconds, "route": _lib.ROUTE_NAMES[plan.route], "bits": round(bits, 3)}
+
+
+def _product_rows(
+    weight: Tensor, tokens: Sequence[int], route: str, makers: dict[str, peers.Maker]
+) -> Iterator[list[dict[str, Any]]]:
+    """Every engine's row, for each token count in turn."""
+    count = copies_for(weight)
+    others = {"bf16": [partial(F.linear, weight=weight.clone()) for _ in range(count)]}
+    others |= {name: make(weight, count) for name, make in makers.items()}
+    packs = {layout: [pack(weight, layout) for _ in range(count)] for layout in ("compact", "fast")}
+    for rows in tokens:
+        x = torch.randn(rows, weight.shape[1], dtype=weight.dtype, device=weight.device)
+        expected, cells = F.linear(x, weight), {}
+        for name, linears in others.items():
+            _check(name, linears[0](x), expected)
+            cells[name] = {"microseconds": _time(linears, x, eager_too=True)}
+        for layout, packed in packs.items():
+            with ops.forced(route):
+                _check(layout, linear(x, packed[0]), expected)
+            cells[layout] = _ours(packed, x, route, overlap=True)
+            cells[f"{layout}-no-pdl"] = _ours(packed, x, route, overlap=False)
+        yield [{"tokens": rows, "engine": engine} | cell for engine, cell in cells.items()]
+
+
+def _with_layer_and_speedups(model: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    sums: dict[tuple[int, str], float] = {}
+    for row in rows:
+        if row["product"] in MODELS[model].layer():
+            key = row["tokens"], row["engine"]
+            sums[key] = sums.get(key, 0) + row["microseconds"]
+    layer = [{"product": "layer", "tokens": t, "engine": e, "microseconds": us} for (t, e), us in sums.items()]
+    rows = layer + rows
+    bf16 = {(row["product"], row["tokens"]): row["microseconds"] for row in rows if row["engine"] == "bf16"}
+    return [
+        {"model": model}
+        | row
+        | {
+            "microseconds": round(row["microseconds"], 2),
+            "speedup": round(bf16[row["product"], row["tokens"]] / row["microseconds"], 3),
+        }
+        for row in rows
+    ]
+
+
+@torch.no_grad()
+def run(
+    models: Sequence[str] = ("Qwen3-8B",),
+    tokens: Sequence[int] = TOKENS,
+    *,
+    source: str = DEFAULT_SOURCE,
+    extras: bool = False,
+    route: str = "auto",
+    with_peers: bool = True,
+    advance: Callable[[int], None] = lambda cells: None,
+) -> dict[str, Any]:
+    """`extras` adds the unmerged projections and the head. `advance` hears of each product and token count done."""
+    wanted = {model: shapes(model, extras) for model in models}
+    timing.require_gpu()
+    pool, makers = WeightPool(source), peers.installed() if with_peers else {}
+    rows: list[dict[str, Any]] = []
+    for model, products in wanted.items():
+        measured = []
+        for product, shape in products.items():
+            for cells in _product_rows(pool.matrix(*shape), tokens, route, makers):
+                measured += [{"product": product} | cell for cell in cells]
+                advance(1)
+            torch.cuda.empty_cache()
+        rows += _with_layer_and_speedups(model, measured)
+    return {"kind": "kernels", "machine": timing.machine(), "method": METHOD.format(source), "rows": rows}
