@@ -146,7 +146,7 @@ void multiply(const bitfold_matrix& matrix, const Operands& operands, const std:
   for (const Block& block : blocks)
     work += double(block.strips()) * kStripRows * (matrix.cols + 1) * (3 + block.tokens) / 4;
   const Reader reader(matrix);
-  parallel_for(blocks.back().end_item, useful_threads(work, threads), [&](i64 item, i64 end) {
+  parallel_for(blocks.back().end_item, work, threads, [&](i64 item, i64 end) {
     Worker worker(reader, operands);
     auto block = std::partition_point(blocks.begin(), blocks.end(), [&](const Block& b) { return b.end_item <= item; });
     for (; item < end; item = block++->end_item) {

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/threads.h"
-
 namespace bitfold::cpu {
 
 Reader::Reader(const bitfold_matrix& matrix) : matrix_(matrix), geometry_(matrix), kernels_(kernels()) {
@@ -44,12 +42,6 @@ void Reader::read(i64 strip, i64 col, u16* out, i64 stride) const {
   }
   if (width % kStepCols == 0) return;
   for (int r = 0; r < kStripRows; ++r) std::fill(out + r * stride + width, out + r * stride + steps * kStepCols, 0);
-}
-
-int useful_threads(double work, int threads) {
-  constexpr double kLeastShare = 1 << 16;  // a few microseconds, which is what handing over a job costs
-  if (work < 2 * kLeastShare) return 1;
-  return int(std::min<double>(work / kLeastShare, threads > 0 ? threads : usable_cores()));
 }
 
 }  // namespace bitfold::cpu

@@ -23,7 +23,4 @@ class Reader {
   CodeTable table_;
 };
 
-// How many of `threads` are worth waking for `work`, counted in weights decoded.
-int useful_threads(double work, int threads);
-
 }  // namespace bitfold::cpu

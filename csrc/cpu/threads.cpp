@@ -13,10 +13,13 @@
 #include <thread>
 #include <vector>
 
+#include "cpu/openmp.h"
+
 namespace bitfold::cpu {
 namespace {
 
 constexpr int kMostThreads = 1024;
+constexpr double kLeastShare = 1 << 16;  // of work: a few microseconds, which is what handing over a job costs
 // Long enough to span the gap between two products of a model's step, short enough to cost an idle process nothing.
 constexpr std::chrono::microseconds kSpinTime{100};
 
@@ -172,13 +175,19 @@ int usable_cores() {
   return int(std::max(1u, std::thread::hardware_concurrency()));
 }
 
-void parallel_for(i64 count, int threads, const std::function<void(i64, i64)>& body) {
+void parallel_for(i64 count, double work, int threads, const std::function<void(i64, i64)>& body) {
   if (count <= 0) return;
-  threads = int(std::min<i64>({count, threads > 0 ? threads : usable_cores(), kMostThreads}));
-  if (threads == 1) return body(0, count);
-  Job job{body, count, threads};
-  pool().run(job);
+  if (count == 1 || threads == 1 || work < 2 * kLeastShare) return body(0, count);
+  if (threads <= 0) threads = usable_cores();
+  Job job{body, count, int(std::min<double>({double(count), work / kLeastShare, double(threads), kMostThreads}))};
+  if (job.threads == 1) return body(0, count);
+  // The whole team, even if fewer would do: a change of size makes OpenMP end and start threads.
+  if (!run_on_openmp_team(threads, [](void* data) { static_cast<Job*>(data)->work(); }, &job)) pool().run(job);
   if (job.failure) std::rethrow_exception(job.failure);
+}
+
+void parallel_for(i64 count, int threads, const std::function<void(i64, i64)>& body) {
+  parallel_for(count, kMostThreads * kLeastShare, threads, body);
 }
 
 }  // namespace bitfold::cpu

@@ -16,4 +16,7 @@ int usable_cores();
 // call at once, also from inside `body` and after a fork.
 void parallel_for(i64 count, int threads, const std::function<void(i64 begin, i64 end)>& body);
 
+// The same for short jobs, which wake only the threads that pay. `work` is about the time taken, in weights decoded.
+void parallel_for(i64 count, double work, int threads, const std::function<void(i64 begin, i64 end)>& body);
+
 }  // namespace bitfold::cpu

@@ -48,7 +48,7 @@ void unpack(const bitfold_matrix& matrix, i64 first, i64 count, u16* out, int th
   const i64 cols = matrix.cols, top = first / kStripRows;
   const Reader reader(matrix);
   const i64 strips = ceil_div<i64>(first + count, kStripRows) - top;
-  parallel_for(strips, useful_threads(double(count) * cols, threads), [&](i64 from, i64 to) {
+  parallel_for(strips, double(count) * cols, threads, [&](i64 from, i64 to) {
     for (i64 strip = top + from; strip < top + to; ++strip) {
       const i64 begin = std::max(first, strip * kStripRows), end = std::min(first + count, (strip + 1) * kStripRows);
       u16* rows = out + (begin - first) * cols;
@@ -77,7 +77,7 @@ void lookup(const bitfold_matrix& matrix, const i64* ids, i64 count, u16* out, i
   std::iota(order.begin(), order.end(), 0);
   std::sort(order.begin(), order.end(), [&](i64 a, i64 b) { return ids[a] < ids[b]; });
   const Reader reader(matrix);
-  parallel_for(count, useful_threads(double(count) * cols * kStripRows, threads), [&](i64 begin, i64 end) {
+  parallel_for(count, double(count) * cols * kStripRows, threads, [&](i64 begin, i64 end) {
     for (i64 next = begin; begin < end; begin = next) {
       const i64 strip = ids[order[begin]] / kStripRows;
       while (next < end && ids[order[next]] / kStripRows == strip) ++next;
