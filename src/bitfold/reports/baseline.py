@@ -1,0 +1,66 @@
+"""A checkpoint as transformers alone would load it, for `evaluate` to compare with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from bitfold.checkpoint import Checkpoint
+from bitfold.integrations.transformers import reading
+from bitfold.reports.result import ReportError
+
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", ".model", ".tiktoken", "tekken.json")
+
+
+@dataclass(frozen=True)
+class Baseline:
+    checkpoint: Checkpoint
+
+    def config(self) -> Any:
+        """A fresh one each time, since loading changes it."""
+        return reading.read_config(self.checkpoint, None, {})[0]
+
+    def check(self) -> None:
+        self.checkpoint.require_bf16()
+        config = self.config()
+        kind = reading.model_class(self.checkpoint, config, None)
+        if config.is_encoder_decoder or not kind.can_generate():
+            raise ReportError(
+                f"{self.checkpoint.name} is a {kind.__name__}, and eval needs a model that continues text. "
+                "`bitfold inspect` checks the weights of any model."
+            )
+
+    def tokenizer(self) -> Any:
+        name = self.checkpoint.name
+        # Without its files transformers may make an empty tokenizer, and say nothing.
+        if not any(file.endswith(_TOKENIZER_FILES) for file in self.checkpoint.files):
+            raise ReportError(f"{name} has no tokenizer. Copy the model's tokenizer files into its folder.")
+        try:
+            return AutoTokenizer.from_pretrained(self.checkpoint.folder, config=self.config(), trust_remote_code=False)
+        except Exception as error:  # each tokenizer raises its own kinds
+            raise ReportError(f"Cannot load the tokenizer of {name}: {error}. Fetch its files again.") from error
+
+    def model(self, beside: torch.device, spill: bool) -> Any:
+        """On the device that the packed model had. With `spill`, what does not fit there spills to other devices."""
+        checkpoint, config = self.checkpoint, self.config()
+        source: dict[str, Any] = {"pretrained_model_name_or_path": checkpoint.folder}
+        if not _transformers_can_read(checkpoint):
+            weights = dict(checkpoint.stream(decode=True, verify=checkpoint.packed))
+            source = {"pretrained_model_name_or_path": None, "state_dict": weights}
+        return reading.model_class(checkpoint, config, None).from_pretrained(
+            **source,
+            config=config,
+            generation_config=reading.read_generation_config(checkpoint),
+            dtype=torch.bfloat16,
+            device_map="sequential" if spill and beside.type == "cuda" else {"": beside},
+        )
+
+
+def _transformers_can_read(checkpoint: Checkpoint) -> bool:
+    """Whether transformers, given the folder, would find these very weights."""
+    if checkpoint.packed:
+        return False
+    if (checkpoint.folder / "model.safetensors").exists():
+        return list(checkpoint.shards) == ["model.safetensors"]
+    return not checkpoint.single and "model.safetensors.index.json" in checkpoint.files

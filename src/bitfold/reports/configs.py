@@ -1,0 +1,127 @@
+"""What a config.json alone says about a model: its decoder's settings, and its tensors."""
+
+import copy
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from bitfold.checkpoint import TensorInfo
+from bitfold.checkpoint.header import DTYPES
+from bitfold.reports.result import ReportError
+
+_NESTED = ("text_config", "llm_config", "language_config", "decoder")
+_ESSENTIAL = {"hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size"}
+_MOST_LAYERS = 4096
+_USE_HEADERS = "Give the model's Hub id or its whole folder, so that its tensors' sizes can be read."
+
+
+def decoder_config(raw: dict[str, Any], label: str) -> Any:
+    """The language model's settings. transformers fills in what the file leaves to defaults, where it knows the type."""
+    _check_depth(raw, label)
+    try:
+        with _quiet():
+            config = _known(raw)
+            if config is not None:
+                return config if config.is_encoder_decoder else config.get_text_config(decoder=True)
+    except Exception:  # Config classes raise whatever they like, and the file's own fields may still do.
+        pass
+    nested = next((raw[key] for key in _NESTED if isinstance(raw.get(key), dict)), {})
+    return SimpleNamespace(**{**raw, **nested})
+
+
+def tensors(raw: dict[str, Any], label: str, notes: list[str]) -> list[TensorInfo]:
+    """Builds the model with no storage, and lists its parameters; a tied one appears once."""
+    _check_depth(raw, label)
+    if raw.get("quantization_config"):
+        raise ReportError(f"{label} describes a quantized model, whose size a config does not give. {_USE_HEADERS}")
+    dtype = _dtype(raw, notes)
+    try:
+        with _quiet():
+            config = _known(raw) or _lookalike(raw, notes)
+            shapes = _shapes(config) if config else {}
+    except Exception as error:  # as above
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise ReportError(f"transformers cannot build a model from {label}: {cause}. Correct the config.") from error
+    if not shapes:
+        raise ReportError(f"{label} does not describe a model that transformers knows. {_USE_HEADERS}")
+    sizes = {name: math.prod(shape) * DTYPES[dtype][1] for name, shape in shapes.items()}
+    return [TensorInfo(name, dtype, shapes[name], size, size, None, label) for name, size in sizes.items()]
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Warnings about token ids and rope settings have no bearing on sizes."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def _check_depth(raw: dict[str, Any], label: str) -> None:
+    for key, value in raw.items():
+        if isinstance(value, dict):
+            _check_depth(value, label)
+        elif key.endswith(("_layers", "n_layer")) and isinstance(value, int) and value > _MOST_LAYERS:
+            raise ReportError(f"{label} gives {key} as {value:,}, which no model has. Correct the config.")
+
+
+def _known(raw: dict[str, Any]) -> Any:
+    from transformers import CONFIG_MAPPING
+
+    kind = raw.get("model_type")
+    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+        return None
+    return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(raw))
+
+
+def _lookalike(raw: dict[str, Any], notes: list[str]) -> Any:
+    """A model that needs its own code is usually a well-known design under another name."""
+    if not raw.keys() >= _ESSENTIAL:
+        return None
+    if raw.get("kv_lora_rank") and raw.get("n_routed_experts"):
+        kind = "deepseek_v3"
+    elif raw.get("num_experts") and raw.get("moe_intermediate_size"):
+        kind = "qwen3_moe"
+    elif raw.get("num_local_experts"):
+        kind = "mixtral"
+    elif any("expert" in key or "lora_rank" in key or key in _NESTED for key in raw):
+        return None
+    else:
+        kind = "llama"
+    notes.append(
+        f"transformers does not know the model type {raw.get('model_type')!r}, so it is sized as a {kind} of the same "
+        "dimensions. Its Hub id or folder would give the true size."
+    )
+    fields = {key: value for key, value in raw.items() if not key.startswith("rope_")}
+    return _known({**fields, "model_type": kind, "architectures": None})
+
+
+def _dtype(raw: dict[str, Any], notes: list[str]) -> str:
+    places = [raw, *(raw[key] for key in _NESTED if isinstance(raw.get(key), dict))]
+    named = next((place[key] for place in places for key in ("dtype", "torch_dtype") if place.get(key)), None)
+    for code, (name, _) in DTYPES.items():
+        if str(named).removeprefix("torch.") == name:
+            return code
+    notes.append("The config names no known dtype, so the weights are taken to be bf16.")
+    return "BF16"
+
+
+def _shapes(config: Any) -> dict[str, tuple[int, ...]]:
+    import torch
+    import transformers
+
+    named = getattr(transformers, str((config.architectures or [""])[0]), None)
+    with torch.device("meta"):
+        if getattr(named, "config_class", None) is type(config):
+            model = named(config)  # type: ignore[misc]
+        else:
+            heads = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "CAUSAL_LM")
+            mappings = [getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in heads]
+            mapping = next((each for each in mappings if type(config) in each), transformers.MODEL_MAPPING)
+            model = mapping[type(config)](config)
+    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}

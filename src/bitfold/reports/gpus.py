@@ -1,0 +1,136 @@
+"""The memory of common cards, of the installed ones, and of whatever a user types."""
+
+import difflib
+import re
+from dataclasses import dataclass
+
+from bitfold import _lib
+from bitfold.errors import BitfoldError
+from bitfold.reports.result import ReportError
+
+MIB = 2**20
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_bytes: int
+    sold_as_gb: int | None = None
+    installed: bool = False
+
+
+# Name, the GB on the box, and the MiB that nvidia-smi shows. Among equals, the earlier card is the one meant.
+CARDS = tuple(
+    Gpu(name, mib * MIB, gb)
+    for name, gb, mib in (
+        ("RTX 4060", 8, 8188),
+        ("RTX 3070", 8, 8192),
+        ("RTX 3080", 10, 10240),
+        ("RTX 4070", 12, 12282),
+        ("RTX 4070 Super", 12, 12282),
+        ("RTX 4070 Ti", 12, 12282),
+        ("RTX 3060", 12, 12288),
+        ("RTX 3080 Ti", 12, 12288),
+        ("RTX 5070", 12, 12227),
+        ("RTX 4080", 16, 16376),
+        ("RTX 4080 Super", 16, 16376),
+        ("RTX 4070 Ti Super", 16, 16376),
+        ("RTX 4060 Ti", 16, 16380),
+        ("RTX 5060 Ti", 16, 16311),
+        ("RTX 5070 Ti", 16, 16303),
+        ("RTX 5080", 16, 16303),
+        ("RTX A4000", 16, 16376),
+        ("RTX 4090", 24, 24564),
+        ("RTX 3090", 24, 24576),
+        ("RTX 3090 Ti", 24, 24564),
+        ("RTX A5000", 24, 24564),
+        ("L4", 24, 23034),
+        ("A10", 24, 23028),
+        ("A10G", 24, 23028),
+        ("RTX 5090", 32, 32607),
+        ("RTX A6000", 48, 49140),
+        ("RTX 6000 Ada", 48, 49140),
+        ("L40S", 48, 46068),
+        ("L40", 48, 46068),
+        ("A40", 48, 46068),
+        ("H100", 80, 81559),
+        ("A100", 80, 81920),
+        ("A100", 40, 40960),
+        ("H100 NVL", 94, 95830),
+        ("RTX PRO 6000", 96, 97887),
+        ("H200", 141, 143771),
+        ("B200", 180, 183359),
+    )
+)
+TABLE_SIZES_GB = (16, 24, 32, 48, 80, 96, 141)
+
+_SIZE = re.compile(r"(?<![a-z0-9.,])(\d{1,7}(?:[.,]\d{1,2})?) ?(gib|gb|g|mib|mb)(?![a-z])")
+_FILLER = re.compile(r"nvidia|geforce|rtx|generation|blackwell|(workstation|server) edition|sxm\d?|pcie|hbm\d?e?")
+
+
+def installed() -> list[Gpu]:
+    """This machine's GPUs, with the memory that CUDA can use on them."""
+    try:
+        found = [_lib.get_device_info(index) for index in range(_lib.device_count())]
+    except BitfoldError:  # An estimate needs no working library; `doctor` reports a broken one.
+        return []
+    return [Gpu(info.name.decode(errors="replace"), info.memory_bytes, installed=True) for info in found]
+
+
+def table() -> list[Gpu]:
+    """One card of each common size, and the installed ones, smallest first."""
+    rows = [_sold_as(gb) for gb in TABLE_SIZES_GB]
+    for mine in dict.fromkeys(installed()):
+        twins = [row for row in rows if _key(row.name) == _key(_SIZE.sub("", mine.name.lower()))]
+        rows = [row for row in rows if row not in twins]
+        rows.append(Gpu(mine.name, mine.memory_bytes, twins[0].sold_as_gb if twins else None, installed=True))
+    return sorted(rows, key=lambda row: row.memory_bytes)
+
+
+def parse(spec: str | float) -> Gpu:
+    """The card meant by a size (`24GB`, `24 gb`, `24GiB`, `24564MiB`), a name (`rtx4090`), both, or `installed`."""
+    text = " ".join(re.sub(r"(?<=\w)[-_]", " ", str(spec).lower()).split())
+    if text in ("installed", "auto"):
+        if not (mine := installed()):
+            raise ReportError("No NVIDIA GPU was found on this machine. Name a card or a size, such as 24GB.")
+        return mine[0]
+    if re.fullmatch(r"\d{1,3}([.,]\d{1,2})?", text):
+        text += "gb"
+
+    size = _SIZE.search(text)
+    name = _SIZE.sub("", text).strip()
+    named = [card for card in CARDS if _key(card.name) == _key(name)]
+    if name and not named:
+        raise _unknown(str(spec), name)
+    if not size:
+        if not named:
+            raise _unknown(str(spec), name)
+        return named[0]
+
+    amount = float(size[1].replace(",", "."))
+    if amount == 0:
+        raise ReportError(f"A GPU of {spec!r} has no memory. Give its size, such as 24GB.")
+    if size[2].startswith("m"):
+        return Gpu(f"{amount:g} MiB GPU", int(amount * MIB))
+    # Memory is sold in binary units whatever the box says, so GB and GiB are the same card.
+    fallback = Gpu(named[0].name if named else f"{amount:g} GiB GPU", int(amount * GIB))
+    return next((card for card in named or CARDS if card.sold_as_gb == amount), fallback)
+
+
+def _sold_as(gb: int) -> Gpu:
+    return next(card for card in CARDS if card.sold_as_gb == gb)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", _FILLER.sub("", name.lower()))
+
+
+def _unknown(spec: str, name: str) -> ReportError:
+    names = {_key(card.name): card.name for card in CARDS}
+    close = difflib.get_close_matches(_key(name), names, n=1, cutoff=0.7)
+    guess = f" Did you mean {names[close[0]]}?" if close else ""
+    return ReportError(
+        f"Unknown GPU {spec!r}.{guess} Give one card's memory, such as 24GB or the 24564MiB that nvidia-smi shows, "
+        f"or one of these names: {', '.join(names.values())}."
+    )

@@ -1,0 +1,72 @@
+"""A model's tensors and settings, found without reading or downloading a weight."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bitfold.checkpoint import CheckpointError, TensorInfo, resolve
+from bitfold.checkpoint.files import read_json
+from bitfold.checkpoint.guard import CONFIG, unguarded
+from bitfold.checkpoint.manifest import MANIFEST
+from bitfold.checkpoint.selection import is_weights
+from bitfold.reports import configs, kinds
+
+
+@dataclass
+class Metadata:
+    tensors: list[TensorInfo]
+    source: str  # "headers" or "config"
+    decoder: Any = None  # the language model's config, if there is one
+    notes: list[str] = field(default_factory=list)
+
+
+def read(name: str | os.PathLike[str]) -> Metadata:
+    """From safetensors headers where there are any, and else from config.json."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path) and path.suffix.lower() == ".json" and not is_weights(path.name) and path.name != MANIFEST:
+        return _from_config(path, [])
+    if os.path.isfile(path / CONFIG) and not any(path.glob("*.safetensors")):
+        return _from_config(path / CONFIG, [])
+    try:
+        checkpoint = resolve(name, download=False)
+    except CheckpointError as error:
+        if os.path.isfile(path / CONFIG):
+            raise CheckpointError(f"{error} For an estimate without it, name the folder's {CONFIG}.") from error
+        if not os.path.lexists(path) and (cached := _cached_config(os.fspath(name))):
+            return _from_config(cached, [f"Only the config could be used: {error}"])
+        raise
+
+    found = Metadata([info for _, part in checkpoint.walk() for info in part.tensors.values()], "headers")
+    if checkpoint.config is None:
+        found.notes.append(f"There is no {CONFIG} for a language model, so no KV cache is counted.")
+        return found
+    found.decoder = configs.decoder_config(checkpoint.config, checkpoint.name)
+    if checkpoint.config.get("tie_word_embeddings", getattr(found.decoder, "tie_word_embeddings", False)):
+        _drop_tied_head(found)
+    return found
+
+
+def _from_config(path: Path, notes: list[str]) -> Metadata:
+    raw = unguarded(read_json(path))
+    return Metadata(configs.tensors(raw, str(path), notes), "config", configs.decoder_config(raw, str(path)), notes)
+
+
+def _cached_config(name: str) -> Path | None:
+    """Looking at a Hub repository leaves its config in the cache, even if it has no safetensors."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(name, CONFIG)
+    except (ValueError, OSError):
+        return None
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def _drop_tied_head(found: Metadata) -> None:
+    tables = {info.shape for info in found.tensors if kinds.kind(info.name, info.shape) == "embedding"}
+    for info in found.tensors:
+        if kinds.kind(info.name, info.shape) == "output head" and info.shape in tables:
+            found.tensors.remove(info)
+            found.notes.append(f"{info.name} is tied to the embedding, so the two are counted once.")
+            return

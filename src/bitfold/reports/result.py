@@ -1,0 +1,36 @@
+"""What every report returns, and what it raises."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from bitfold.errors import ArgumentError
+
+# Told how much more is finished.
+Advance = Callable[[int], None]
+# Opens a stage of the work, given its name and its size.
+Progress = Callable[[str, int], AbstractContextManager[Advance]]
+
+
+class ReportError(ArgumentError):
+    """A report was asked for something that it cannot answer."""
+
+
+class Report(dict[str, Any]):
+    """The command's JSON as a dict. Printing it gives the command's tables."""
+
+    def __str__(self) -> str:
+        from bitfold.reports import terminal
+
+        return terminal.text(self)
+
+
+def no_progress(label: str, total: int) -> AbstractContextManager[Advance]:
+    return nullcontext(lambda count: None)
+
+
+def choose(value: str, options: tuple[str, ...], what: str) -> str:
+    """`value` in lower case, if it is one of `options`."""
+    if (chosen := str(value).strip().lower()) not in options:
+        raise ReportError(f"{what} must be {' or '.join(options)}, not {value!r}.")
+    return chosen

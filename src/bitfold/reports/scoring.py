@@ -1,0 +1,108 @@
+"""Runs a model over a text, and keeps enough of its logits to compare another's with them."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from bitfold.reports.result import Advance, ReportError
+
+KEPT_LOGIT_BYTES = 1 << 30
+_ROWS_AT_A_TIME = 128  # bounds the fp32 copy of the logits
+
+
+@dataclass
+class Scores:
+    """One entry for each predicted token."""
+
+    losses: Tensor
+    best: Tensor
+    digest: str  # of all logits
+    stride: int  # every so many tokens' logits are compared
+    kept: list[Tensor] = field(default_factory=list)
+    largest_difference: float = 0.0
+
+    def perplexity(self, tokens: int | None = None) -> float:
+        return float(self.losses[:tokens].double().mean().exp())
+
+
+def windows(ids: list[int], lead: list[int], context: int) -> list[Tensor]:
+    """Cuts the text into windows of at most `context` tokens that each begin with `lead`."""
+    room = context - len(lead)
+    cut = [lead + ids[start : start + room] for start in range(0, len(ids), room)]
+    return [torch.tensor(window) for window in cut if len(window) > 1]
+
+
+def _logits(model: Any, window: Tensor, step: int | None, cache: Any) -> Iterator[Tensor]:
+    ids = window[None, :-1].to(model.device)
+    if step is None:
+        yield model(input_ids=ids, use_cache=False).logits[0]
+        return
+    for piece in ids.split(step, dim=1):
+        output = model(input_ids=piece, past_key_values=cache, use_cache=True)
+        cache = output.past_key_values
+        yield output.logits[0]
+
+
+@torch.no_grad()
+def score(
+    model: Any,
+    text: list[Tensor],
+    step: int | None,
+    new_cache: Callable[[], Any],
+    advance: Advance,
+    other: Scores | None = None,
+) -> Scores:
+    """Scores each window, `step` tokens at a time if given. The second model is given the first's scores as `other`."""
+    targets = torch.cat([window[1:] for window in text])
+    scores = Scores(torch.empty(len(targets)), torch.empty_like(targets), "", other.stride if other else 0)
+    digest, theirs, done = xxhash.xxh3_128(), iter(other.kept if other else ()), 0
+    for window in text:
+        for logits in _logits(model, window, step, new_cache()):
+            scores.stride = scores.stride or math.ceil(len(targets) * logits[0].nbytes / KEPT_LOGIT_BYTES)
+            for rows in logits.split(_ROWS_AT_A_TIME):
+                place = slice(done, done + len(rows))
+                wanted = targets[place].to(rows.device)
+                scores.losses[place] = torch.nn.functional.cross_entropy(rows.float(), wanted, reduction="none").cpu()
+                scores.best[place] = rows.argmax(-1).cpu()
+                on_host = rows.cpu().contiguous()
+                digest.update(on_host.view(torch.uint8).numpy().data)
+                sample = on_host[-done % scores.stride :: scores.stride]
+                if other is None:
+                    scores.kept.append(sample.clone())
+                else:
+                    scores.largest_difference = max(scores.largest_difference, _difference(sample, next(theirs)))
+                done += len(rows)
+                advance(len(rows))
+    scores.digest = digest.hexdigest()
+    return scores
+
+
+def _difference(ours: Tensor, theirs: Tensor) -> float:
+    # Some models mask unused tokens with -inf.
+    gaps = torch.where(ours == theirs, 0, (ours.float() - theirs.float()).abs())
+    return float(gaps.max()) if len(gaps) else 0.0
+
+
+def answer(model: Any, tokenizer: Any, prompt: str, max_new_tokens: int, cache: Any) -> list[int]:
+    """The tokens of the greedy reply."""
+    if chat := bool(tokenizer.chat_template):
+        turn = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+    ids = tokenizer(prompt, add_special_tokens=not chat, return_tensors="pt")["input_ids"].to(model.device)
+    if not ids.numel():
+        raise ReportError("A prompt is empty. Give it some text.")
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=max_new_tokens,
+        do_sample=False,
+        num_beams=1,
+        pad_token_id=tokenizer.pad_token_id or tokenizer.eos_token_id or 0,
+        **({} if cache is None else {"past_key_values": cache}),
+    )
+    return output[0, ids.shape[1] :].tolist()

@@ -1,0 +1,153 @@
+"""MMLU and other tasks, through lm-eval."""
+
+import difflib
+import math
+import os
+import random
+import sys
+from collections import defaultdict
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bitfold.errors import BitfoldError
+from bitfold.reports import questions
+from bitfold.reports.result import ReportError
+
+
+@dataclass(frozen=True)
+class Outcome:
+    metrics: dict[str, float]
+    answers: dict[Any, Any]  # by question; empty for a task that only scores text
+    questions: int
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the user named, such as "mmlu", with its data loaded."""
+
+    name: str
+    parts: dict[str, Any]  # lm-eval's tasks, such as MMLU's subjects
+    samples: dict[str, list[int]] | None
+
+    def run(self, model: Any, tokenizer: Any, fewshot: int | None) -> Outcome:
+        from lm_eval import simple_evaluate
+        from lm_eval.models.huggingface import HFLM
+        from lm_eval.tasks import TaskManager
+
+        with redirect_stdout(sys.stderr):
+            results = simple_evaluate(
+                HFLM(model, tokenizer=tokenizer, backend="causal", softmax_dtype="float32"),
+                tasks=list(self.parts.values()),
+                task_manager=TaskManager(include_defaults=False),
+                samples=self.samples,
+                num_fewshot=fewshot,
+                bootstrap_iters=0,
+            )
+        # The mean over parts, weighted by their questions, is how lm-eval sums up MMLU.
+        weighted: dict[str, list[tuple[float, int]]] = defaultdict(list)
+        answers, total = {}, 0
+        for name, part in self.parts.items():
+            samples = results["samples"][name]
+            count = len({sample["doc_id"] for sample in samples})
+            total += count
+            for key, value in results["results"][name].items():
+                if "," in key and "_stderr" not in key and isinstance(value, int | float) and math.isfinite(value):
+                    weighted[key.removesuffix(",none")].append((value, count))
+            if part.OUTPUT_TYPE != "loglikelihood_rolling":
+                for sample in samples:
+                    answers.setdefault((name, sample["doc_id"]), _answer(part.OUTPUT_TYPE, sample["filtered_resps"]))
+        metrics = {key: sum(v * n for v, n in pairs) / sum(n for _, n in pairs) for key, pairs in weighted.items()}
+        return Outcome(metrics, answers, total)
+
+
+def compare(bf16: Outcome, packed: Outcome) -> dict[str, Any]:
+    same = [answer == packed.answers[question] for question, answer in bf16.answers.items()]
+    return {
+        "questions": bf16.questions,
+        "bf16": bf16.metrics,
+        "packed": packed.metrics,
+        "answer_agreement": sum(same) / len(same) if same else None,
+    }
+
+
+def _answer(output_type: str, responses: list[Any]) -> Any:
+    if output_type == "multiple_choice":
+        return max(range(len(responses)), key=lambda choice: responses[choice][0])
+    if output_type == "loglikelihood":
+        return [greedy for _, greedy in responses]
+    return responses
+
+
+def load(names: list[str], folder: str | os.PathLike[str] | None, limit: int | None, notes: list[str]) -> list[Task]:
+    """Finds each task and its data, so that a wrong name fails before a model is loaded."""
+    try:
+        from lm_eval.tasks import TaskManager
+    except ImportError as error:
+        raise ReportError(f"Tasks need lm-eval ({error}). Install it with `pip install lm-eval`.") from error
+    if folder is not None and not os.path.isdir(folder := os.path.expanduser(folder)):
+        raise ReportError(f"{folder} is not a folder. Give the one that holds your lm-eval task files.")
+
+    # Listing lm-eval's own thousands of tasks takes seconds, so it is left until a name needs it.
+    manager = TaskManager(include_path=folder, include_defaults=False)
+    specs = [
+        _questions_task(Path(name), notes) if name.lower().endswith(questions.SUFFIXES) else name for name in names
+    ]
+    if folder or any(isinstance(spec, str) and not os.path.isfile(spec) for spec in specs):
+        manager = TaskManager(include_path=folder)
+    return [_load(name, spec, manager, limit) for name, spec in zip(names, specs, strict=True)]
+
+
+def _load(name: str, spec: str | dict[str, Any], manager: Any, limit: int | None) -> Task:
+    if isinstance(spec, str) and not os.path.isfile(spec) and spec not in manager.all_tasks:
+        close = difflib.get_close_matches(spec.lower(), manager.all_tasks, n=3)
+        guess = f" Did you mean {', '.join(close)}?" if close else ""
+        raise ReportError(f"{name!r} is neither a file nor a task of lm-eval.{guess} `lm-eval ls tasks` lists them.")
+    try:
+        with redirect_stdout(sys.stderr):
+            parts = manager.load([spec])["tasks"]
+            sizes = {key: len(part.eval_docs) for key, part in parts.items()}
+    except BitfoldError:
+        raise
+    except Exception as error:  # from the Hub client, datasets or the task's own code
+        cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        raise ReportError(
+            f"Cannot load the task {name!r} or its data: {cause}. Check the connection, or use local data: "
+            "a file of questions as --tasks, or task files with --task-dir."
+        ) from error
+    if limit is None or limit >= sum(sizes.values()):
+        return Task(name, parts, None)
+    samples = draw(sizes, limit)
+    return Task(name, {key: parts[key] for key in samples}, samples)
+
+
+def draw(sizes: dict[str, int], count: int) -> dict[str, list[int]]:
+    """The same `count` questions on every run, drawn from all parts together."""
+    pool = [(name, index) for name in sorted(sizes) for index in range(sizes[name])]
+    drawn: dict[str, list[int]] = {}
+    for name, index in sorted(random.Random(0).sample(pool, count)):
+        drawn.setdefault(name, []).append(index)
+    return drawn
+
+
+def _questions_task(path: Path, notes: list[str]) -> dict[str, Any]:
+    """A task that asks a file's questions as lm-eval asks MMLU's."""
+    from datasets import Dataset, DatasetDict
+
+    data = DatasetDict(test=Dataset.from_list(questions.read(path, notes)))
+
+    def prompt(doc: dict[str, Any]) -> str:
+        choices = [f"{letter}. {choice}" for letter, choice in zip(questions.LETTERS, doc["choices"], strict=False)]
+        return "\n".join([doc["question"], *choices, "Answer:"])
+
+    return {
+        "task": "local_questions",
+        "custom_dataset": lambda **_: data,
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": prompt,
+        "doc_to_choice": lambda doc: list(questions.LETTERS[: len(doc["choices"])]),
+        "doc_to_target": "answer",
+        "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
+    }

@@ -1,0 +1,100 @@
+"""The result of a benchmark: {"kind", "machine", "method", "rows"}, where each row is a flat dict."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from bitfold.reports.document import Block, Document, Lines, Series, Table
+
+Row = Mapping[str, Any]
+
+_OURS = ("compact", "fast")
+_AXES = ("tokens", "context", "prompt_tokens", "batch", "sequences")
+
+
+def document(result: Mapping[str, Any]) -> Document:
+    rows = result["rows"]
+    machine = "; ".join(f"{key} {value}" for key, value in (result.get("machine") or {}).items())
+    blocks: list[Block] = [text for text in (machine and f"Machine: {machine}.", result.get("method")) if text]
+    blocks += map(str, result.get("notes") or ())
+    blocks += _kernels(result) if result.get("kind") == "kernels" else _other(rows)
+    return Document(f"Bitfold benchmark: {result.get('kind')}", blocks)
+
+
+def speed_plot(result: Mapping[str, Any], model: str, product: str = "layer") -> Lines:
+    """A kernels benchmark's speed against tokens, for each engine."""
+    rows = [row for row in result["rows"] if (row["model"], row["product"]) == (model, product)]
+    machine = result.get("machine") or {}
+    where = machine.get("gpu") or machine.get("device")
+    title = f"{model}, {product}" + (f", on {where}" if where else "")
+    series = [each for each in _series(rows, "tokens", "speedup") if not each.label.endswith("-no-pdl")]
+    return Lines(title, "tokens", "speed relative to bf16", series, doubling=True)
+
+
+def _distinct(rows: list[Row], key: str) -> list[Any]:
+    return list(dict.fromkeys(row[key] for row in rows if key in row))
+
+
+def _series(rows: list[Row], x: str, y: str) -> list[Series]:
+    """Ours first, so that they keep their colours from plot to plot."""
+    found = []
+    for engine in sorted(_distinct(rows, "engine"), key=lambda engine: engine not in _OURS):
+        points = sorted((row[x], row[y]) for row in rows if row.get("engine") == engine and row.get(y) is not None)
+        if points:
+            xs, ys = zip(*points, strict=True)
+            found.append(Series(str(engine), xs, ys, dashed=engine not in _OURS, baseline=engine == "bf16"))
+    return found
+
+
+def _kernels(result: Mapping[str, Any]) -> Iterator[Block]:
+    for model in _distinct(result["rows"], "model"):
+        of_model = [row for row in result["rows"] if row["model"] == model]
+        products = sorted(_distinct(of_model, "product"), key=lambda product: product != "layer")
+        yield speed_plot(result, model, products[0])
+        for product in products:
+            rows = [row for row in of_model if row["product"] == product]
+            engines = _distinct(rows, "engine")
+            cells = {(row["tokens"], row["engine"]): _timing(row) for row in rows}
+            body = [
+                [f"{tokens:,}", *(cells.get((tokens, engine), "-") for engine in engines)]
+                for tokens in sorted(_distinct(rows, "tokens"))
+            ]
+            yield Table(f"{model}, {product}: microseconds (speed relative to bf16)", ["tokens", *engines], body, 0)
+
+
+def _timing(row: Row) -> str:
+    if row.get("microseconds") is None:
+        return "-"
+    ratio = f" ({row['speedup']:.2f}x)" if row.get("speedup") and row["engine"] != "bf16" else ""
+    return f"{row['microseconds']:,.1f}{ratio}"
+
+
+def _other(rows: list[Row]) -> Iterator[Block]:
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    words = [key for key in keys if any(isinstance(row.get(key), str) for row in rows)]
+    yield from _other_plots(rows, [key for key in words if key != "engine"])
+    columns = words + [key for key in keys if key not in words]
+    body = [[_cell(row.get(key)) for key in columns] for row in rows]
+    yield Table("Measurements", [key.replace("_", " ") for key in columns], body, len(words))
+
+
+def _other_plots(rows: list[Row], words: list[str]) -> Iterator[Lines]:
+    """Speed along the first count that varies, with a plot for each setting of the others."""
+    rows = [row for row in rows if row.get("speedup") and "engine" in row]
+    counts = [key for key in _AXES if all(row.get(key) for row in rows) and len(_distinct(rows, key)) > 1]
+    if not counts:
+        return
+    settings = [key for key in words if all(row.get(key) for row in rows) and key != "route"] + counts[1:]
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(", ".join(f"{key} {row[key]}" for key in settings), []).append(row)
+    for title, group in groups.items():
+        series = _series(group, counts[0], "speedup")
+        yield Lines(title or "Speed", counts[0].replace("_", " "), "speed relative to bf16", series, doubling=True)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:,.2f}" if abs(value) >= 0.1 else f"{value:.3g}"
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
