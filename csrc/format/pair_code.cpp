@@ -22,9 +22,7 @@ using ByLength = std::array<i64, 4 * kLongestCode + 1>;
 
 i64 square_root(i64 value) {
   i64 root = 0;
-  for (i64 bit = 1 << 15; bit; bit >>= 1) {
-    if ((root + bit) * (root + bit) <= value) root += bit;
-  }
+  while ((root + 1) * (root + 1) <= value) ++root;
   return root;
 }
 
@@ -79,10 +77,12 @@ std::vector<u32> assign_codes(const std::vector<Candidate>& ranked, const ByLeng
       if (i >= (length <= 6 ? 1 << length : kOctaveEntries * (length - 4))) break;  // too many codes came before
       const int fewest = length <= kOctaves ? 2 : (1 << (length - kOctaves)) + 1;
       const i64 gain = ranked[i].chance * saving[length];
-      u64 take = 0;
-      for (int nodes = 1; nodes <= std::min(kMostNodes, 1 << length); ++nodes) {
-        const i64 here = nodes >= fewest ? gain + rest[length][nodes - 1] : -1;
-        const i64 longer = nodes <= kOctaveEntries ? best[length + 1][2 * nodes] : 0;
+      u64 take = ~u64(0) << kOctaveEntries;  // with that many nodes, longer codes would be too fine for the table
+      for (int nodes = kOctaveEntries + 1; nodes <= kMostNodes; ++nodes) {
+        best[length][nodes] = gain + rest[length][nodes - 1];
+      }
+      for (int nodes = fewest - 1; nodes <= std::min(kOctaveEntries, 1 << length); ++nodes) {
+        const i64 here = nodes >= fewest ? gain + rest[length][nodes - 1] : -1, longer = best[length + 1][2 * nodes];
         best[length][nodes] = std::max(here, longer);
         take |= u64(here >= longer) << (nodes - 1);
       }
@@ -115,18 +115,17 @@ ByLength chances_above(const ByLength& one, int count) {
   return above;
 }
 
-// Returns the rates of these codes, and the chance of each length in `lengths`.
-Rates rate_codes(const std::vector<Candidate>& ranked, const std::vector<u32>& codes, ByLength& lengths) {
-  lengths = {};
-  i64 uncoded = kCertain;
-  for (size_t i = 0; i < codes.size(); ++i) {
-    lengths[code_length(codes[i])] += ranked[i].chance;
-    uncoded -= ranked[i].chance;
-  }
-  lengths[code_length(codes[0])] += uncoded;
-  Rates rates = {0, uncoded + chances_above(lengths, 4)[kGroupBits] / 4};
-  for (int n = 1; n <= kLongestCode; ++n) rates.bits += n * lengths[n];
-  return rates;
+i64 uncoded_chance(const std::vector<Candidate>& ranked, const std::vector<u32>& codes) {
+  i64 chance = kCertain;
+  for (size_t i = 0; i < codes.size(); ++i) chance -= ranked[i].chance;
+  return chance;
+}
+
+ByLength length_chances(const std::vector<Candidate>& ranked, const std::vector<u32>& codes) {
+  ByLength chances = {};
+  for (size_t i = 0; i < codes.size(); ++i) chances[code_length(codes[i])] += ranked[i].chance;
+  chances[code_length(codes[0])] += uncoded_chance(ranked, codes);
+  return chances;
 }
 
 void fill_tables(const std::vector<Candidate>& ranked, const std::vector<u32>& codes, PairCode& code) {
@@ -150,20 +149,19 @@ void fill_tables(const std::vector<Candidate>& ranked, const std::vector<u32>& c
 
 }  // namespace
 
-Rates build_pair_code(const std::vector<u16>& sample, bool refine, PairCode& code) {
+Rates build_pair_code(const std::vector<u16>& sample, PairCode& code) {
   const std::vector<Candidate> ranked = rank_pairs(sample, code.classes);
-  ByLength saving = {}, lengths;
+  ByLength saving = {};
   for (int n = 1; n <= kLongestCode; ++n) saving[n] = (kPatchPrice - n) * kCertain;
-  std::vector<u32> codes = assign_codes(ranked, saving);
-  Rates rates = rate_codes(ranked, codes, lengths);
-  if (refine) {
-    // A long code also risks a patch, if the other three of its group leave it no room.
-    const ByLength crowded = chances_above(lengths, 3);
-    for (int n = 1; n <= kLongestCode; ++n) saving[n] -= (kPatchPrice - kLongestCode - 1) * crowded[kGroupBits - n];
-    codes = assign_codes(ranked, saving);
-    rates = rate_codes(ranked, codes, lengths);
-  }
+  // A long code also risks a patch, if the other three of its group leave it no room. A first draft tells how often.
+  const ByLength crowded = chances_above(length_chances(ranked, assign_codes(ranked, saving)), 3);
+  for (int n = 1; n <= kLongestCode; ++n) saving[n] -= (kPatchPrice - kLongestCode - 1) * crowded[kGroupBits - n];
+  const std::vector<u32> codes = assign_codes(ranked, saving);
   fill_tables(ranked, codes, code);
+
+  const ByLength lengths = length_chances(ranked, codes);
+  Rates rates = {0, uncoded_chance(ranked, codes) + chances_above(lengths, 4)[kGroupBits] / 4};
+  for (int n = 1; n <= kLongestCode; ++n) rates.bits += n * lengths[n];
   return rates;
 }
 

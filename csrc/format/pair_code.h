@@ -39,8 +39,7 @@ struct Rates {
   i64 patches;
 };
 
-// Builds the cheapest code for a sample of pairs, each with its left symbol in the low byte. `refine` also weighs the
-// patches of groups that overflow, and takes twice as long.
-Rates build_pair_code(const std::vector<u16>& sample, bool refine, PairCode& code);
+// Builds the cheapest code for a sample of pairs, each with its left symbol in the low byte.
+Rates build_pair_code(const std::vector<u16>& sample, PairCode& code);
 
 }  // namespace bitfold

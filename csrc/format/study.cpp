@@ -18,9 +18,7 @@ constexpr i64 kZeroSymbolPrice = 2 * kPatchPrice * kCertain / kTilePairs;
 // One way to pack the sample.
 struct Trial {
   i64 cost;
-  u32 flags;
-  Grid grid;
-  std::vector<u16> symbols;
+  Findings findings;
 };
 
 // A prime stride cannot fall in step with heads, experts or interleaved projections.
@@ -114,22 +112,23 @@ std::vector<u8> row_centres(const std::vector<int>& levels, Grid grid) {
 
 Trial try_compact(const Sample& sample, const std::vector<int>& levels, const u8* shifts) {
   constexpr i64 kMostBits = 8 * kCertain;  // beyond which tiles are raw
-  Trial best = {INT64_MAX, 0, {}, {}};
+  Trial best = {INT64_MAX, {}};
+  std::vector<u16> symbols;
   // A zero's symbol depends on its row's centre. So pruned matrices may do better with fewer centres, or just one.
   for (const int exponents : {1, 2, 4, 16}) {
-    Trial trial = {0, 0, fit_grid(levels, exponents * kLevelUnit), {}};
-    const std::vector<u8> centres = row_centres(levels, trial.grid);
+    Findings findings = {0, fit_grid(levels, exponents * kLevelUnit), {}};
+    const std::vector<u8> centres = row_centres(levels, findings.grid);
+    symbols.clear();
     size_t zeros = 0;
     visit_pairs(sample, shifts, [&](i64 row, u32 left, u32 right) {
-      trial.symbols.push_back(u16(u8(left - centres[row]) | u8(right - centres[row]) << 8));
+      symbols.push_back(u16(u8(left - centres[row]) | u8(right - centres[row]) << 8));
       zeros += (left == 0 || right == 0) && levels[row] != kNoLevel;
     });
-    const bool pruned = zeros * kTilePairs > trial.symbols.size();
-    PairCode code;
-    const Rates rates = build_pair_code(trial.symbols, false, code);
-    trial.cost = rates.bits + 32 * rates.patches > kMostBits ? 3 * kMostBits : rates.bits + kPatchPrice * rates.patches;
-    if (trial.cost < best.cost) best = std::move(trial);
-    if (!pruned) break;
+    const Rates rates = build_pair_code(symbols, findings.code);
+    const i64 cost =
+        rates.bits + 32 * rates.patches > kMostBits ? 3 * kMostBits : rates.bits + kPatchPrice * rates.patches;
+    if (cost < best.cost) best = {cost, findings};
+    if (zeros * kTilePairs <= symbols.size()) break;
   }
   return best;
 }
@@ -163,7 +162,7 @@ Trial try_fast(const Sample& sample, const std::vector<int>& levels, const u8* s
   const auto cost = [&](i64 patches) { return std::min(patches * kPatchPrice * kCertain / pairs, kRawCost); };
   const i64 without = cost(outside_window(counts, 15) + zeros);
   const i64 with = cost(outside_window(counts, 13)) + kZeroSymbolPrice;
-  return {std::min(with, without), with < without ? kZeroSymbol : 0, {}, {}};
+  return {std::min(with, without), {with < without ? kZeroSymbol : 0, {}, {}}};
 }
 
 template <class Shift>
@@ -204,13 +203,11 @@ Findings study(const Sample& sample, int layout, std::vector<u8>& shifts) {
   if (sample.cols == sample.matrix_cols) shifts = column_shifts(sample, levels);
   if (!shifts.empty()) {
     Trial shifted = attempt(sample, row_levels(sample, shifts.data()), shifts.data());
-    shifted.flags |= kColumnShifts;
+    shifted.findings.flags |= kColumnShifts;
     const i64 storage = 16 * kCertain / sample.matrix_rows;
-    if (shifted.cost + storage + kShiftsPrice < best.cost) best = std::move(shifted);
+    if (shifted.cost + storage + kShiftsPrice < best.cost) best = shifted;
   }
-  Findings findings = {best.flags, best.grid, {}};
-  if (layout == BITFOLD_LAYOUT_COMPACT) build_pair_code(best.symbols, true, findings.code);
-  return findings;
+  return best.findings;
 }
 
 }  // namespace bitfold
