@@ -1,0 +1,1 @@
+"""One subpackage for each host library. None imports another; vLLM and SGLang share `serving`."""
