@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from bitfold.errors import BitfoldError
 
 if TYPE_CHECKING:
-    from bitfold.integrations.transformers import from_pretrained, save_pretrained
+    from bitfold.loading import from_pretrained, save_pretrained
     from bitfold.nn import compress
     from bitfold.nn.cache import PackedCache
     from bitfold.reports.doctor import doctor
@@ -39,11 +39,11 @@ _HOMES = {
     "doctor": "reports.doctor",
     "evaluate": "reports.evaluate",
     "fit": "reports.fit",
-    "from_pretrained": "integrations.transformers",
+    "from_pretrained": "loading",
     "inspect": "reports.inspect",
     "linear": "tensor",
     "pack": "tensor",
-    "save_pretrained": "integrations.transformers",
+    "save_pretrained": "loading",
 }
 
 

@@ -31,6 +31,10 @@ class Pack:
         self.cols: int = self._matrix.cols
         self.layout = _lib.LAYOUT_NAMES[self._matrix.layout]
 
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        widths = (shape[-1], math.prod(shape[1:])) if len(shape) > 1 else ()
+        return self.cols in widths and self.rows * self.cols == math.prod(shape)
+
     def decode(self, first: int, count: int, out: Bytes) -> Bytes:
         _lib.unpack(self._matrix, first, count, out.ctypes.data)
         return out
@@ -49,7 +53,7 @@ def file_layout(layout: str) -> str:
     return "compact" if layout == "auto" else layout
 
 
-def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     # A convolution's last dimension is too short to fill a tile.
     cols = shape[-1] if shape[-1] >= _STEP_COLS else math.prod(shape[1:])
     return math.prod(shape) // cols, cols
@@ -61,7 +65,7 @@ def reason_to_keep(entry: Entry) -> str | None:
         return f"{entry.dtype}, not bf16"
     if len(entry.shape) < 2 or not entry.nbytes:
         return "not a matrix"
-    rows, cols = _matrix_shape(entry.shape)
+    rows, cols = matrix_shape(entry.shape)
     if (
         max(rows, cols) >= _MAX_SIDE
         or (rows + -rows % _STRIP_ROWS) * (cols + -cols % _STEP_COLS) >= _MAX_PADDED_WEIGHTS
@@ -81,8 +85,8 @@ def record(layout: str | None, stored: Bytes, source_sha256: str) -> Record:
     return Record(layout, len(stored), xxhash.xxh3_64_hexdigest(stored.data), source_sha256)
 
 
-def _pack(entry: Entry, source: Bytes, layout: str) -> Pack | None:
-    rows, cols = _matrix_shape(entry.shape)
+def pack_entry(entry: Entry, source: Bytes, layout: str) -> Pack | None:
+    rows, cols = matrix_shape(entry.shape)
     workspace = np.empty(_lib.pack_workspace(rows, cols, _lib.HOST), np.uint8)
     context = _lib.Context(workspace=workspace.ctypes.data, workspace_bytes=len(workspace))
     size = _lib.pack_measure(source.ctypes.data, rows, cols, _lib.LAYOUTS[layout], _lib.HOST, context)
@@ -93,7 +97,7 @@ def _pack(entry: Entry, source: Bytes, layout: str) -> Pack | None:
     return Pack(data)
 
 
-def _round_trips(pack: Pack, source: Bytes) -> bool:
+def round_trips(pack: Pack, source: Bytes) -> bool:
     end = 0
     for piece in pack.slices():
         start, end = end, end + len(piece)
@@ -106,10 +110,10 @@ def encode(entry: Entry, source: Bytes, layout: str) -> tuple[Bytes, Record]:
     """The bytes to store for a tensor: a pack that decodes to it, where that is smaller, or else its own."""
     with ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(sha256, [source])
-        pack = None if reason_to_keep(entry) else _pack(entry, source, layout)
+        pack = None if reason_to_keep(entry) else pack_entry(entry, source, layout)
         if pack is None:
             return source, record(None, source, hashing.result())
-        if not _round_trips(pack, source):
+        if not round_trips(pack, source):
             raise BitfoldError(
                 f"The pack of tensor {entry.name} does not decode to its weights, so nothing was written. "
                 "This is a fault in Bitfold or in this machine's memory: please report it."

@@ -1,5 +1,6 @@
 """Opening untrusted files: the limits, and the faults that any kind of file can have."""
 
+import codecs
 import hashlib
 import json
 import os
@@ -86,6 +87,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} does not hold a JSON object. Correct it, or fetch it again.")
     return value
+
+
+def has_byte_order_mark(path: Path) -> bool:
+    with open_file(path) as (file, _):
+        return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:

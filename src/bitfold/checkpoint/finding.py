@@ -30,6 +30,21 @@ def resolve(
     Only the files that make up the model are downloaded. With `download=False` only configs and headers are, and a
     weight file follows when one of its tensors is read.
     """
+    folder, file = locate(name, revision, subfolder, token, cache_dir, local_files_only)
+    checkpoint = _Opener(variant, download).open(folder, file)
+    checkpoint.name = "/".join(filter(None, [os.fspath(name), subfolder]))
+    return checkpoint
+
+
+def locate(
+    name: str | os.PathLike[str],
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | Path | None = None,
+    local_files_only: bool = False,
+) -> tuple[Folder, str | None]:
+    """The folder that `name` means, and the file in it if it names one. Nothing is read."""
     text = os.fspath(name)
     path = Path(os.path.expanduser(text))
     parts = text.rstrip("/").split("/")
@@ -48,9 +63,7 @@ def resolve(
         subfolder = "/".join(filter(None, [*parts[2:], subfolder]))
     if subfolder:
         folder = folder.child(check_name(subfolder.rstrip("/"), "The subfolder argument"))
-    checkpoint = _Opener(variant, download).open(folder, file)
-    checkpoint.name = text
-    return checkpoint
+    return folder, file
 
 
 def _config(folder: Folder) -> dict[str, Any] | None:

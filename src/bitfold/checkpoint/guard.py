@@ -9,11 +9,15 @@ SOURCE_CONFIG = "config.source.json"
 _NOTICE = "weights packed by Bitfold: load them with bitfold.from_pretrained(), or run `bitfold unpack`"
 
 
+def is_for_diffusers(config: dict[str, Any]) -> bool:
+    return "_class_name" in config and "architectures" not in config
+
+
 def guarded(config: dict[str, Any]) -> dict[str, Any]:
     result = dict(config)
     if not result.get("quantization_config"):
         result["quantization_config"] = {"quant_method": "bitfold"}
-    if "_diffusers_version" not in config:
+    if not is_for_diffusers(config):
         result["transformers_weights"] = _NOTICE
         # AutoModelForCausalLM may read only this part of a vision-language model's config.
         if isinstance(config.get("text_config"), dict):

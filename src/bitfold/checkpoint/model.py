@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,15 @@ import xxhash
 
 from bitfold import _lib
 from bitfold.checkpoint import codec
-from bitfold.checkpoint.files import CHUNK_BYTES, FETCH_AGAIN, CheckpointError, open_file
+from bitfold.checkpoint.files import (
+    CHUNK_BYTES,
+    FETCH_AGAIN,
+    CheckpointError,
+    has_byte_order_mark,
+    open_file,
+    read_json,
+    write_json,
+)
 from bitfold.checkpoint.folder import Folder
 from bitfold.checkpoint.header import DTYPES, Header
 from bitfold.checkpoint.manifest import Manifest, Record
@@ -85,6 +95,24 @@ class Checkpoint:
         """One of the checkpoint's files, downloaded if need be."""
         return self._folder.path(name)
 
+    @contextmanager
+    def readable_folder(self) -> Iterator[Path]:
+        """The folder as host libraries can read it. They fail on JSON with a BOM, so such a one gets a stand-in."""
+        paths = {name: path for name in self.files if (path := self.path(name)).is_file()}
+        marked = {name for name, path in paths.items() if name.endswith(".json") and has_byte_order_mark(path)}
+        if not marked:
+            yield self.folder
+            return
+        with tempfile.TemporaryDirectory() as temporary:
+            for name, path in paths.items():
+                stand_in = Path(temporary, name)
+                stand_in.parent.mkdir(parents=True, exist_ok=True)
+                if name in marked:
+                    write_json(stand_in, read_json(path))
+                else:
+                    stand_in.symlink_to(path.resolve())
+            yield Path(temporary)
+
     def walk(self) -> Iterator[tuple[str, Checkpoint]]:
         """This checkpoint and its components, each with the prefix of its paths: "", "transformer/"."""
         yield "", self
@@ -119,7 +147,7 @@ class Checkpoint:
         self.stored(info, stored.numpy())
         if info.layout:
             pack = self._pack(info, stored.numpy())
-            if not decode and pack.cols == info.shape[-1]:
+            if not decode:
                 if verify:
                     self._check_source(info, pack.slices())
                 return PackedTensor.from_blob(stored, info.shape)
@@ -179,7 +207,7 @@ class Checkpoint:
             raise NewerFormatError(f"Tensor {info.name} of {self.name}: {error}. Upgrade Bitfold.") from error
         except (DamagedError, ArgumentError) as error:
             raise self._damaged(info, str(error).removeprefix(f"{_lib.status_text(_lib.DAMAGED)}: ")) from error
-        if len(info.shape) < 2 or (pack.layout, pack.rows * pack.cols * 2) != (info.layout, info.nbytes):
+        if pack.layout != info.layout or not pack.fits(info.shape):
             raise self._damaged(info, "its pack has not the manifest's shape and layout")
         return pack
 

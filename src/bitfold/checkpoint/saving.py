@@ -14,7 +14,7 @@ from bitfold.checkpoint import codec
 from bitfold.checkpoint.files import CHUNK_BYTES, hash_file, read_json, write_json
 from bitfold.checkpoint.guard import CONFIG, unguarded
 from bitfold.checkpoint.header import DTYPES, Entry, Header, header_text, parse_header
-from bitfold.checkpoint.manifest import FILE_METADATA, LAYOUTS, Manifest, Record, WeightFile
+from bitfold.checkpoint.manifest import FILE_METADATA, LAYOUTS, MANIFEST, Manifest, Record, WeightFile
 from bitfold.checkpoint.packing import finish_folder, stored_entry
 from bitfold.checkpoint.staging import staged
 from bitfold.errors import ArgumentError
@@ -29,15 +29,15 @@ _HEADER_DTYPES = {f"torch.{torch_name}": name for name, (torch_name, _) in DTYPE
 def _encode(name: str, tensor: torch.Tensor, layout: str) -> tuple[Entry, codec.Bytes, Record]:
     import torch
 
-    from bitfold.tensor import PackedTensor
+    from bitfold.tensor import PackedTensor, standalone
 
     if tensor.is_meta or str(tensor.dtype) not in _HEADER_DTYPES:
         fault = "has no data: it is on the meta device" if tensor.is_meta else f"has the type {tensor.dtype}"
         raise ArgumentError(f"Cannot save tensor {name}, which {fault}.")
     entry = Entry(name, _HEADER_DTYPES[str(tensor.dtype)], tuple(tensor.shape), tensor.numel() * tensor.element_size())
     if isinstance(tensor, PackedTensor):
-        pack = codec.Pack(tensor.blob.cpu().numpy())
-        if pack.layout in LAYOUTS and 2 * pack.rows * pack.cols == entry.nbytes:
+        pack = codec.Pack(standalone(tensor).blob.cpu().numpy())
+        if pack.layout in LAYOUTS and pack.fits(entry.shape):
             return entry, pack.data, codec.record(pack.layout, pack.data, codec.sha256(pack.slices()))
         tensor = tensor.unpack()
     flat = tensor.detach().cpu().contiguous().view(-1)
@@ -92,6 +92,13 @@ def _write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], lay
         return [*files, writer.write(folder / str(len(files)))]
 
 
+def _list_files(folder: Path, manifest: Manifest) -> None:
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        name = path.relative_to(folder).as_posix()
+        if name not in manifest.weights and name.partition("/")[0] not in manifest.components:
+            manifest.files[name] = hash_file(path)
+
+
 def save(
     path: str | os.PathLike[str],
     tensors: Iterable[tuple[str, torch.Tensor]],
@@ -125,7 +132,16 @@ def save(
             config = unguarded(read_json(folder / CONFIG))
             (folder / CONFIG).unlink()
             write_json(folder / CONFIG, config)
-        for written in sorted(filter(Path.is_file, folder.rglob("*"))):
-            if (name := written.relative_to(folder).as_posix()) not in manifest.weights:
-                manifest.files[name] = hash_file(written)
+        _list_files(folder, manifest)
         finish_folder(folder, manifest, config)
+
+
+def save_components(path: str | os.PathLike[str], write: Callable[[Path], object]) -> None:
+    """Writes a packed folder whose weights are in subfolders. `write` fills a folder, calling `save` for each."""
+    with staged(Path(path).expanduser()) as folder:
+        write(folder)
+        manifest = Manifest(components=sorted(found.parent.name for found in folder.glob(f"*/{MANIFEST}")))
+        if not manifest.components:
+            raise ArgumentError("Cannot save: there are no tensors.")
+        _list_files(folder, manifest)
+        manifest.write(folder)

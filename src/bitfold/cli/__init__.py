@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from bitfold.errors import BitfoldError
+from bitfold.text import clean
 
 __all__ = ["main"]
 
@@ -67,8 +68,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     finally:
         for number in handled:
             signal.signal(number, signal.SIG_DFL)
-    from bitfold.cli.text import clean
-
     try:
         sys.stdout.flush()
     except (OSError, AttributeError):

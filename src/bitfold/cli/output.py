@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from bitfold.cli.text import clean, size
+from bitfold.text import clean, size
 
 __all__ = ["JsonFlag", "clean", "err", "note", "out", "print_json", "progress", "say", "size", "table"]
 

@@ -1,0 +1,14 @@
+"""diffusers models and pipelines, packed as they load."""
+
+from importlib.util import find_spec
+
+from bitfold.errors import LibraryError
+
+if not find_spec("diffusers"):
+    raise LibraryError("This is a diffusers checkpoint, and diffusers is not installed. Run `pip install diffusers`.")
+
+from bitfold.integrations.diffusers.loading import load
+from bitfold.integrations.diffusers.models import Settings
+from bitfold.integrations.diffusers.saving import save
+
+__all__ = ["Settings", "load", "save"]

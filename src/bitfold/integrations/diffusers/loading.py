@@ -1,0 +1,176 @@
+"""Loading a pipeline's folder, a model's folder, or a single-file checkpoint."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+import diffusers
+from bitfold import _native, tensor
+from bitfold.checkpoint import Checkpoint, CheckpointError, packing, resolve
+from bitfold.checkpoint.files import read_json
+from bitfold.checkpoint.guard import is_for_diffusers
+from bitfold.checkpoint.selection import PIPELINE_INDEX
+from bitfold.checkpoint.verifying import variant_of
+from bitfold.errors import ArgumentError, OutOfMemoryError
+from bitfold.integrations.diffusers.models import Settings, fill, load_model, main_dtype
+
+log = logging.getLogger("bitfold")
+
+# The transformers integration's `from_pretrained`, for text encoders.
+LoadEncoder = Callable[..., Any]
+
+_WHERE = ("revision", "variant", "subfolder", "token", "cache_dir", "local_files_only")
+_UNSUPPORTED = ("quantization_config", "device_map", "max_memory")
+
+
+def _find_class(library: object, name: object, checkpoint: Checkpoint) -> Any:
+    """Looks only in diffusers and transformers, so that a file cannot have any other module imported."""
+    homes = {"diffusers": diffusers, "transformers": transformers}
+    home = homes.get(str(library)) or getattr(diffusers.pipelines, str(library), None)
+    found = getattr(home, str(name), None)
+    if not (isinstance(found, type) and issubclass(found, (diffusers.ModelMixin, transformers.PreTrainedModel))):
+        raise CheckpointError(
+            f"{checkpoint.name} needs the model class {name!r} of {library!r}, which is not installed. Upgrade "
+            "diffusers and transformers, or load the model yourself and call bitfold.compress."
+        )
+    return found
+
+
+def _fill_from_host(model: nn.Module, settings: Settings) -> None:
+    if missing := [name for name, value in model.state_dict().items() if value.is_meta]:
+        raise CheckpointError(f"The checkpoint lacks the tensor {missing[0]}, which {type(model).__name__} needs.")
+    fill(model, lambda slot: slot.get().detach(), settings)
+
+
+def _load_part(part: Checkpoint, kind: Any, settings: Settings, load_encoder: LoadEncoder) -> Any:
+    if issubclass(kind, diffusers.ModelMixin):
+        return load_model(part, kind, settings)
+    dtype = torch.bfloat16 if settings.cast else main_dtype(part)
+    if dtype == torch.bfloat16 and kind.__module__.startswith("transformers."):
+        options = {"dtype": dtype if settings.cast else None, "architectures": [kind.__name__]}
+        how = settings.device, settings.layout, settings.exact, settings.merge, settings.verify
+        return load_encoder(part.folder, *how, variant=variant_of(part), **options)
+    # An encoder with nothing to pack, or one of diffusers' own, such as a safety checker.
+    config = kind.config_class.from_dict(part.config or {})
+    weights = dict(part.stream(decode=True, verify=settings.verify))
+    model, info = kind.from_pretrained(None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True)
+    if missing := sorted(info["missing_keys"]):
+        raise CheckpointError(f"{part.name} lacks the tensor {missing[0]}, which {kind.__name__} needs.")
+    del weights
+    _fill_from_host(model, settings)
+    return model
+
+
+def _load_pipeline(
+    checkpoint: Checkpoint, kind: Any, settings: Settings, load_encoder: LoadEncoder, options: Any
+) -> Any:
+    index = read_json(checkpoint.path(PIPELINE_INDEX))
+    parts = {}
+    for name, entry in index.items():
+        if name in options or not isinstance(entry, list) or len(entry) != 2 or None in entry:
+            continue
+        if part := checkpoint.components.get(name):
+            parts[name] = _load_part(part, _find_class(*entry, part), settings, load_encoder)
+            if not settings.cast and (dtype := main_dtype(part)) != torch.bfloat16:
+                log.warning("%s is %s, so neither packed nor changed. dtype=torch.bfloat16 would cast it.", name, dtype)
+        elif f"{name}/config.json" in checkpoint.files:
+            raise CheckpointError(f"{checkpoint.name} has no weights for its {name}. Download them, or pass {name}=.")
+    with checkpoint.readable_folder() as folder:
+        pipeline = (kind or diffusers.DiffusionPipeline).from_pretrained(
+            folder, use_safetensors=True, **parts, **options
+        )
+    pipeline.register_to_config(_name_or_path=checkpoint.name)
+    return pipeline
+
+
+def _load_single_file(checkpoint: Checkpoint, kind: Any, settings: Settings, options: Any) -> Any:
+    """diffusers converts such a file as a whole, so it is unpacked on the host first."""
+    if not hasattr(kind, "from_single_file"):
+        raise ArgumentError(f"diffusers cannot load a {kind.__name__} from a single file. Give a folder with a config.")
+    types = {info.dtype for info in checkpoint.tensors.values() if info.dtype.startswith("F")}
+    if types and not settings.cast:
+        raise ArgumentError(
+            f"{checkpoint.name} has {' and '.join(sorted(types))} tensors, and diffusers casts a single file to one "
+            "type. Pass dtype=torch.bfloat16 if that is fine."
+        )
+    if issubclass(kind, diffusers.ModelMixin):
+        weights = dict(checkpoint.stream(decode=True, verify=settings.verify))
+        model = kind.from_single_file(weights, torch_dtype=torch.bfloat16, **options)
+        del weights
+        _fill_from_host(model, settings)
+        return model
+    if len(checkpoint.shards) != 1:
+        raise CheckpointError(f"{checkpoint.name} is neither one file nor a folder with a {PIPELINE_INDEX}.")
+    # A pipeline's loader takes only a path.
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.safetensors") if checkpoint.packed else checkpoint.path(*checkpoint.shards)
+        if checkpoint.packed:
+            packing.unpack(checkpoint, path)
+        pipeline = kind.from_single_file(str(path), torch_dtype=torch.bfloat16, **options)
+    for name, part in pipeline.components.items():
+        if isinstance(part, nn.Module) and name not in options:
+            _fill_from_host(part, settings)
+    return pipeline
+
+
+def _choose_layout(checkpoint: Checkpoint, settings: Settings) -> str:
+    """Once for all the parts, since they share the device. A packed folder's own layout saves packing again."""
+    tensors = [info for _, part in checkpoint.walk() for info in part.tensors.values()]
+    if settings.layout == "auto" and (stored := [info.layout for info in tensors if info.layout]):
+        return max(set(stored), key=stored.count)
+    # Activations need far more room here than in a language model.
+    room = _native.free_bytes(settings.device) * 2 // 3
+    return tensor.choose_layout(settings.layout, settings.device, sum(info.nbytes for info in tensors) // 2, room)
+
+
+def load(name: str | os.PathLike[str], settings: Settings, load_encoder: LoadEncoder, **options: Any) -> Any:
+    tensor.choose_layout(settings.layout, torch.device("cpu"), 0, 0)
+    for option in _UNSUPPORTED:
+        if options.pop(option, None) is not None:
+            raise ArgumentError(f'Diffusers models take no {option} here. To offload, load them with device="cpu".')
+    legacy_dtype = options.pop("torch_dtype", None)
+    if (dtype := options.pop("dtype", None) or legacy_dtype) not in (None, "auto", "bfloat16", torch.bfloat16):
+        raise ArgumentError(f"A packed model is bf16, so it cannot be loaded as {dtype}. Leave dtype out.")
+    settings = replace(settings, cast=dtype not in (None, "auto"))
+    kind = options.pop("model_class", None)
+    options.pop("use_safetensors", None)
+    where = {option: options.pop(option) for option in _WHERE if option in options}
+    if "config" in options and "subfolder" in where:  # As in diffusers' from_single_file, it is then the config's.
+        options["subfolder"] = where.pop("subfolder")
+    checkpoint = resolve(name, **where)
+    if not settings.cast:
+        checkpoint.require_bf16()
+    settings = replace(settings, layout=_choose_layout(checkpoint, settings))
+    is_pipeline = checkpoint.components and PIPELINE_INDEX in checkpoint.files
+    if kind and is_pipeline and not issubclass(kind, diffusers.DiffusionPipeline):
+        raise ArgumentError(f"{checkpoint.name} is a whole pipeline. Name the subfolder of its {kind.__name__}.")
+    if isinstance(options.get("config"), os.PathLike):
+        options["config"] = os.fspath(options["config"])
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            if is_pipeline:
+                return _load_pipeline(checkpoint, kind, settings, load_encoder, options)
+            config = checkpoint.config or {}
+            if is_for_diffusers(config) and "config" not in options:
+                kind = kind or _find_class("diffusers", config["_class_name"], checkpoint)
+                if issubclass(kind, diffusers.ModelMixin):
+                    return load_model(checkpoint, kind, settings, **options)
+            if kind is None:
+                raise ArgumentError(f"To load {checkpoint.name} with another config, give its model_class too.")
+            access = {option: where[option] for option in ("token", "local_files_only") if option in where}
+            return _load_single_file(checkpoint, kind, settings, access | options)
+    except (torch.OutOfMemoryError, OutOfMemoryError):
+        pass  # Raised below, once the traceback has let go of the half-loaded models.
+    remedy = 'load it with device="cpu" and call enable_model_cpu_offload()'
+    raise OutOfMemoryError(
+        f"There is too little memory on {settings.device} for {checkpoint.name}. "
+        f"Free some, or {remedy if settings.device.type == 'cuda' else 'choose a smaller model'}."
+    )

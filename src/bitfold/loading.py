@@ -1,0 +1,64 @@
+"""`from_pretrained` and `save_pretrained`, which hand a model to the integration of the library that it belongs to."""
+
+import os
+import sys
+from typing import Any
+
+from bitfold.checkpoint.files import read_json
+from bitfold.checkpoint.finding import locate
+from bitfold.checkpoint.guard import CONFIG, is_for_diffusers
+from bitfold.checkpoint.selection import PIPELINE_INDEX
+from bitfold.errors import ArgumentError
+from bitfold.integrations import transformers
+from bitfold.integrations.transformers.placement import usable_device
+
+_WHERE = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
+
+
+def _is_diffusers_class(kind: object) -> bool:
+    diffusers = sys.modules.get("diffusers")
+    if not (diffusers and isinstance(kind, type)):
+        return False
+    return issubclass(kind, (diffusers.ModelMixin, diffusers.DiffusionPipeline))
+
+
+def _is_diffusers_checkpoint(name: str | os.PathLike[str], options: dict[str, Any]) -> bool:
+    folder, file = locate(name, **{key: options[key] for key in _WHERE if key in options})
+    if folder.has(CONFIG) and is_for_diffusers(read_json(folder.path(CONFIG))):
+        return True
+    return not file and folder.has(PIPELINE_INDEX)
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    device: Any = "auto",
+    layout: str = "auto",
+    exact: bool = False,
+    merge: bool = True,
+    verify: bool = False,
+    **hf_kwargs: Any,
+) -> Any:
+    """Loads a transformers model, or a diffusers model or pipeline, packing one tensor at a time.
+
+    `name_or_path` is a Hub id, a folder, a packed folder or one safetensors file. `exact` and `merge` are as for
+    `compress`. A packed folder's checksums are always checked; `verify` also decodes each tensor and checks it against
+    the source's SHA-256. Other arguments are the library's own, such as `revision`, `subfolder` and `device_map`.
+    """
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise ArgumentError(f"Give a Hub id or a path, not a {type(name_or_path).__name__}. For a model, use compress.")
+    if not (_is_diffusers_class(hf_kwargs.get("model_class")) or _is_diffusers_checkpoint(name_or_path, hf_kwargs)):
+        return transformers.from_pretrained(name_or_path, device, layout, exact, merge, verify, **hf_kwargs)
+    from bitfold.integrations import diffusers
+
+    settings = diffusers.Settings(usable_device(device), layout, exact, merge, verify)
+    return diffusers.load(name_or_path, settings, transformers.from_pretrained, **hf_kwargs)
+
+
+def save_pretrained(model: Any, path: str | os.PathLike[str]) -> None:
+    """Writes a transformers model, or a diffusers model or pipeline, as a packed folder. Nothing is replaced."""
+    model = getattr(model, "_orig_mod", model)  # under torch.compile
+    if not _is_diffusers_class(type(model)):
+        return transformers.save_pretrained(model, path)
+    from bitfold.integrations import diffusers
+
+    diffusers.save(model, path, transformers.save_pretrained)
