@@ -1,0 +1,1 @@
+"""What the serving engines' adapters share. Nothing here imports an engine."""

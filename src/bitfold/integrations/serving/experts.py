@@ -1,0 +1,65 @@
+"""A mixture of experts on packed weights: two grouped products, which read only the experts that were chosen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bitfold.integrations.serving.layers import declare, handles
+
+UP, DOWN = "w13_weight", "w2_weight"
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu2": lambda x: F.relu(x).square(),
+}
+
+
+@dataclass(frozen=True)
+class Experts:
+    activation: str
+    gated: bool  # an expert's first matrix is its gate above its up projection
+    weigh_inputs: bool = False  # the router's weights scale the experts' inputs, not their outputs
+    scale: float = 1.0
+
+    def declare(self, layer: nn.Module, count: int, hidden: int, inner: int, **attributes: Any) -> None:
+        declare(layer, UP, (count, inner * (2 if self.gated else 1), hidden), **attributes)
+        declare(layer, DOWN, (count, hidden, inner), **attributes)
+
+    def __call__(self, layer: nn.Module, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        """`weights` and `ids` are [tokens, chosen]. An id of -1 is an expert held elsewhere, and adds nothing."""
+        ids = ids.long()
+        weights = weights.float().unsqueeze(-1)
+        if self.weigh_inputs:
+            x = (x.unsqueeze(1) * weights).to(x.dtype)
+        inner = handles(layer)[UP].grouped(x, ids)
+        activation = ACTIVATIONS[self.activation]
+        if self.gated:
+            gate, up = inner.chunk(2, dim=-1)
+            inner = activation(gate) * up
+        else:
+            inner = activation(inner)
+        outputs = handles(layer)[DOWN].grouped(inner, ids)
+        if not self.weigh_inputs:
+            outputs.mul_(weights)  # in place: for a long prompt this is the largest tensor of the layer
+        total = outputs.sum(dim=1)
+        return total if self.scale == 1 else total * self.scale
+
+
+def declare_like(layer: nn.Module, create_weights: Callable[[], None]) -> None:
+    """Runs an engine's own `create_weights`, for its shapes and biases, without allocating the experts."""
+    with torch.device("meta"):
+        create_weights()
+    for name, like in list(layer.named_parameters(recurse=False)):
+        if name in (UP, DOWN):
+            declare(layer, name, like.shape, getattr(like, "weight_loader_numel", None), **vars(like))
+        elif like.is_meta:
+            real = nn.Parameter(torch.zeros(like.shape, dtype=like.dtype), requires_grad=False)
+            vars(real).update(vars(like))
+            layer.register_parameter(name, real)

@@ -1,0 +1,19 @@
+"""Wrapping an engine's methods where it offers no hook. Adapters do this only once Bitfold has been asked for."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Makes `owner.name(self, ...)` call `wrapper(original, self, ...)`. Doing so twice changes nothing."""
+    original = getattr(owner, name)
+    if getattr(original, "bitfold_wrapper", None) is wrapper:
+        return
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    vars(wrapped)["bitfold_wrapper"] = wrapper
+    setattr(owner, name, wrapped)

@@ -1,0 +1,108 @@
+"""Weights that are packed as soon as their last piece has been loaded.
+
+An engine's loaders slice, merge and stack checkpoint tensors by writing into views of a parameter. Standing in for the
+parameter, we see every such write, from any loader and on any thread, and need to know nothing about the model.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from bitfold.tensor import PackedTensor
+
+Packer = Callable[[torch.Tensor], PackedTensor]
+
+_WRITES = (torch.ops.aten.copy_, torch.ops.aten.fill_, torch.ops.aten.zero_)
+
+
+class Slot:
+    """One weight: first nothing, then bf16 while its pieces arrive, then a pack."""
+
+    def __init__(self, shape: torch.Size, device: torch.device, expected: int, packer: Packer) -> None:
+        self.shape = shape
+        self.device = device
+        self.expected = expected  # elements that the checkpoint fills; the rest is padding
+        self.arrived = 0
+        self.packed: PackedTensor | None = None
+        self.staged: torch.Tensor | None = None
+        self.lock = threading.RLock()
+        self._packer = packer
+        self._regions: set[tuple[object, ...]] = set()
+
+    def contents(self, writing: bool) -> torch.Tensor:
+        if self.staged is not None:
+            return self.staged
+        if self.packed is None:
+            contents = torch.zeros(self.shape, dtype=torch.bfloat16, device=self.device)
+        else:
+            contents = self.packed.unpack()
+        if writing:
+            self.staged, self.packed = contents, None
+        return contents
+
+    def count(self, view: torch.Tensor) -> None:
+        """A piece that comes twice must not pass for one that is missing."""
+        region = (view.storage_offset(), view.shape, view.stride())
+        if region not in self._regions:
+            self._regions.add(region)
+            self.arrived += view.nbytes // 2
+
+    def pack_if_complete(self) -> None:
+        if self.staged is None or self.arrived < self.expected:
+            return
+        self.packed, self.staged = self._packer(self.staged), None
+        if self.device.type == "cuda":
+            # Later packs would settle inside the freed block, and the gaps around them be lost to the KV cache.
+            torch.cuda.empty_cache()
+
+
+class Incoming(torch.Tensor):
+    """A slot, or a view of it, as a tensor without memory."""
+
+    slot: Slot
+    view_of_slot: torch.Tensor  # on the meta device
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, slot: Slot, view: torch.Tensor | None = None) -> "Incoming":
+        if view is None:
+            view = torch.empty(slot.shape, dtype=torch.bfloat16, device="meta")
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, view.shape, view.stride(), view.storage_offset(), dtype=view.dtype, device=slot.device
+        )
+        self.slot, self.view_of_slot = slot, view
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Incoming(shape={tuple(self.shape)})"
+
+    def _real(self, writing: bool) -> torch.Tensor:
+        view = self.view_of_slot
+        with self.slot.lock:
+            contents = self.slot.contents(writing)
+        return contents.view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        target = args[0]
+        if func.is_view:
+            views = func(target.view_of_slot, *args[1:], **kwargs)
+            return tree_map_only(torch.Tensor, lambda view: cls(target.slot, view), views)
+
+        def read(arguments: Any) -> Any:
+            return tree_map_only(cls, lambda tensor: tensor._real(writing=False), arguments)
+
+        if not (isinstance(target, cls) and func._schema.arguments[0].is_write):
+            return func(*read(args), **read(kwargs))
+        slot = target.slot
+        with slot.lock:
+            func(target._real(writing=True), *read(args[1:]), **read(kwargs))
+            clears_all = func.overloadpacket is not torch.ops.aten.copy_ and target.numel() == slot.shape.numel()
+            if func.overloadpacket in _WRITES and not clears_all:
+                slot.count(target.view_of_slot)
+            slot.pack_if_complete()
+        return target

@@ -1,0 +1,142 @@
+"""Loading a model whose layers are packed one by one, and making sure that nothing is missing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from logging import Logger
+
+import torch
+from torch import nn
+
+from bitfold.checkpoint import CheckpointError
+from bitfold.errors import BitfoldError, DamagedError
+from bitfold.integrations.serving.incoming import Incoming, Packer, Slot
+from bitfold.integrations.serving.layers import hold, marked
+from bitfold.integrations.serving.products import Handle
+from bitfold.integrations.serving.reading import Reader
+from bitfold.integrations.serving.settings import Options
+from bitfold.nn import summarize
+from bitfold.tensor import PackedTensor, choose_layout, pack
+
+_NAMED_IN_MESSAGE = 8
+
+
+@dataclass
+class _Weight:
+    slot: Slot
+    owners: dict[str, tuple[nn.Module, str]]  # more than one where it is tied
+
+
+@contextmanager
+def load(model: nn.Module, device: torch.device, options: Options, log: Logger) -> Iterator[Reader]:
+    """Inside, run the engine's loaders on what the reader gives. Afterwards every marked weight is packed."""
+    reader = Reader(device, options.verify)
+    packer = _packer(model, device, options, reader)
+    weights = _stand_in(model, device, packer)
+    others = _blank_others(model, options)
+    try:
+        yield reader
+    except (AssertionError, LookupError, RuntimeError, ValueError) as error:
+        if reader.current is None or isinstance(error, BitfoldError | torch.OutOfMemoryError):
+            raise
+        raise CheckpointError(
+            f"The checkpoint's tensor {reader.current}, does not fit the model ({type(error).__name__}: {error}). "
+            "Check that config.json belongs to these weights."
+        ) from error
+    _check_complete(weights, others, options)
+    _install(weights, options, packer)
+    log.info(_savings(model, options))
+
+
+def _packer(model: nn.Module, device: torch.device, options: Options, reader: Reader) -> Packer:
+    count = sum(getattr(layer, name).numel() for layer in model.modules() for name in marked(layer))
+    best = choose_layout(options.layout, device, count)
+
+    def packer(weight: torch.Tensor) -> PackedTensor:
+        packed = pack(weight, (options.layout == "auto" and reader.stored_layout) or best)
+        if options.verify and not torch.equal(packed.unpack().view(torch.int16), weight.view(torch.int16)):
+            raise DamagedError(f"A weight of shape {list(weight.shape)} changed in packing. Run `bitfold doctor`.")
+        return packed
+
+    return packer
+
+
+def _stand_in(model: nn.Module, device: torch.device, packer: Packer) -> list[_Weight]:
+    """Replaces each marked weight, in every layer that shares it."""
+    weights: dict[nn.Parameter, _Weight] = {}
+    for layer in model.modules():
+        for name, filled in marked(layer).items():
+            old = getattr(layer, name)
+            weights[old] = _Weight(Slot(old.shape, device, filled or old.numel(), packer), {})
+    for path, old in model.named_parameters(remove_duplicate=False):
+        if old in weights:
+            parent, _, name = path.rpartition(".")
+            weights[old].owners[path] = (model.get_submodule(parent), name)
+    for old, weight in weights.items():
+        new = nn.Parameter(Incoming(weight.slot), requires_grad=False)
+        vars(new).update(vars(old))
+        for layer, name in weight.owners.values():
+            hold(layer, name, new)
+    return list(weights.values())
+
+
+def _is_optional(name: str, options: Options) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in options.optional)
+
+
+def _blank_others(model: nn.Module, options: Options) -> dict[str, nn.Parameter]:
+    """Fills norms, biases and the like with NaN, so that any part which no loader writes can be found."""
+    others = {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if parameter.dtype in (torch.bfloat16, torch.float16, torch.float32)
+        and not (isinstance(parameter, Incoming) or parameter.is_meta or _is_optional(name, options))
+    }
+    for parameter in others.values():
+        parameter.data.fill_(torch.nan)
+    return others
+
+
+def _check_complete(weights: list[_Weight], others: dict[str, nn.Parameter], options: Options) -> None:
+    missing = {
+        name: parameter.data.isnan().sum().item() / max(parameter.numel(), 1) for name, parameter in others.items()
+    }
+    for weight in weights:
+        name = next(iter(weight.owners))
+        if not _is_optional(name, options):
+            missing[name] = 1 - weight.slot.arrived / weight.slot.expected
+    names = [name if share == 1 else f"{share:.1%} of {name}" for name, share in sorted(missing.items()) if share > 0]
+    if names:
+        more = f" and {len(names) - _NAMED_IN_MESSAGE} more" if len(names) > _NAMED_IN_MESSAGE else ""
+        raise CheckpointError(
+            f"The checkpoint has no values for {', '.join(names[:_NAMED_IN_MESSAGE])}{more}. Fetch or pack it again. "
+            "If the model is meant to run without them, list their names in BITFOLD_OPTIONAL."
+        )
+
+
+def _install(weights: list[_Weight], options: Options, packer: Packer) -> None:
+    by_size: dict[tuple[torch.Size, int], PackedTensor] = {}
+    for weight in weights:
+        packed = weight.slot.packed
+        if packed is None:  # optional, and absent
+            packed = packer(weight.slot.contents(writing=False))
+        # Some checkpoints store a tied head a second time.
+        twin = by_size.setdefault((packed.shape, packed.nbytes), packed)
+        if twin is not packed and torch.equal(twin.blob, packed.blob):
+            packed = twin
+        parameter = nn.Parameter(packed, requires_grad=False)
+        for layer, name in weight.owners.values():
+            hold(layer, name, parameter)
+            vars(layer).setdefault("bitfold_handles", {})[name] = Handle(layer, name, options.exact, packer)
+        weight.slot.packed, weight.slot.staged = packed, None  # for any view of it that the model has kept
+
+
+def _savings(model: nn.Module, options: Options) -> str:
+    summary = summarize(model)
+    held, source = summary.held_bytes, summary.source_bytes
+    mode = ", ".join([*sorted(summary.layouts), "exact mode" if options.exact else "fused products"])
+    return (
+        f"Bitfold saved {source - held:,} bytes ({1 - held / source:.1%}): this worker's weights take {held:,} "
+        f"in place of {source:,}, with {summary.share_packed:.1%} of them packed ({mode})."
+    )

@@ -1,0 +1,85 @@
+"""Products on a layer's packed weights, in a form that an engine can compile, cache and capture.
+
+A compiled graph names a weight by a small host tensor and holds nothing else about it. A pack's size and description
+depend on its values, so a graph that held them would differ from layer to layer, each to be compiled anew, and a
+compile cache, which engines key by configuration alone, would apply it to other weights or another layout.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bitfold.integrations.serving.incoming import Packer
+from bitfold.tensor import PackedTensor, grouped_linear, linear
+
+_numbers = itertools.count()
+_handles: "weakref.WeakValueDictionary[int, Handle]" = weakref.WeakValueDictionary()
+
+
+class Handle:
+    """One weight of one layer."""
+
+    def __init__(self, layer: nn.Module, name: str, exact: bool, pack: Packer) -> None:
+        self._layer = weakref.ref(layer)
+        self._name = name
+        self.exact = exact
+        self.lent = False  # whether it is unpacked whole for the engine's kernels
+        self.pack = pack
+        self.rows, self.cols = self.weight.shape[-2:]
+        self._bf16_product: Callable[..., Tensor] = getattr(
+            getattr(layer, "quant_method", None), "bf16_product", F.linear
+        )
+        number = next(_numbers)
+        _handles[number] = self
+        self._key = torch.tensor([number], device="cpu")
+
+    @property
+    def weight(self) -> PackedTensor:
+        return getattr(self._layer(), self._name)
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if torch.compiler.is_compiling():
+            return torch.ops.bitfold_serving.linear(x, bias, self._key, self.rows)
+        return self._linear(x, bias)
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return torch.ops.bitfold_serving.lookup(ids, self._key, self.cols)
+        return self._lookup(ids)
+
+    def grouped(self, x: Tensor, ids: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return torch.ops.bitfold_serving.grouped(x, ids, self._key, self.rows)
+        return self._grouped(x, ids)
+
+    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return self._bf16_product(x, self.weight.unpack(), bias) if self.exact else linear(x, self.weight, bias)
+
+    def _lookup(self, ids: Tensor) -> Tensor:
+        return self.weight.lookup(ids)
+
+    def _grouped(self, x: Tensor, ids: Tensor) -> Tensor:
+        return grouped_linear(x, self.weight, ids)
+
+
+_library = torch.library.Library("bitfold_serving", "DEF")
+
+
+def _define(name: str, arguments: str, fake: Callable[..., Tensor]) -> None:
+    def run(*values: Any) -> Tensor:
+        *tensors, key, _width = values
+        return getattr(_handles[key.item()], f"_{name}")(*tensors).contiguous()
+
+    _library.define(f"{name}({arguments}, Tensor key, int width) -> Tensor")
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"bitfold_serving::{name}", fake, lib=_library)
+
+
+_define("linear", "Tensor x, Tensor? bias", lambda x, bias, key, width: x.new_empty((*x.shape[:-1], width)))
+_define("lookup", "Tensor ids", lambda ids, key, width: ids.new_empty((*ids.shape, width), dtype=torch.bfloat16))
+_define("grouped", "Tensor x, Tensor ids", lambda x, ids, key, width: x.new_empty((*ids.shape, width)))

@@ -1,0 +1,22 @@
+"""The config that SGLang builds for `--quantization bitfold`, in each process that loads the model."""
+
+from typing import Any
+
+from torch import nn
+
+from bitfold.integrations.serving.config import Config
+from bitfold.integrations.sglang import ENGINE
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
+
+
+class BitfoldConfig(Config, QuantizationConfig):
+    engine = ENGINE
+
+    def get_scaled_act_names(self) -> list[str]:
+        return []
+
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
+        from bitfold.integrations.sglang import loader, methods
+
+        loader.prepare()
+        return methods.choose(layer, prefix, self.options)

@@ -1,0 +1,78 @@
+"""The methods of SGLang's linear layers, embeddings and experts."""
+
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from bitfold.integrations.serving.experts import ACTIVATIONS, Experts, declare_like
+from bitfold.integrations.serving.layers import DenseMethod, rearrange, unpacked, worth_packing
+from bitfold.integrations.serving.settings import Options
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.moe_runner import MoeRunner
+from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
+from sglang.srt.layers.moe.utils import MoeRunnerBackend
+from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, LinearMethodBase
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod, UnquantizedLinearMethod
+
+
+def choose(layer: Any, prefix: str, options: Options) -> Any:
+    if isinstance(layer, LinearBase):
+        packs = worth_packing(prefix, layer.output_size, layer.input_size, layer.params_dtype)
+        return Dense() if packs else UnquantizedLinearMethod()
+    if isinstance(layer, FusedMoE):
+        moe = layer.moe_runner_config
+        unusual = layer.with_bias or moe.no_combine or moe.gemm1_alpha or moe.gemm1_clamp_limit or moe.swiglu_limit
+        if options.exact or unusual or moe.activation not in ACTIVATIONS:
+            return ExpertsOnBf16(layer.use_flashinfer_trtllm_moe, layer.use_deep_gemm)
+        # As with SGLang's own experts: on a CPU it is the model that applies the scale.
+        scale = moe.routed_scaling_factor if torch.get_default_device().type == "cuda" else None
+        return FusedExperts(Experts(moe.activation, moe.is_gated, moe.apply_router_weight_on_input, scale or 1.0))
+    return None
+
+
+class Table(DenseMethod, LinearMethodBase):
+    """Embeddings and heads, for which SGLang uses torch's product."""
+
+
+class Dense(DenseMethod, LinearMethodBase):
+    @staticmethod
+    def bf16_product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """On some GPUs SGLang's bf16 product is not torch's."""
+        return UnquantizedLinearMethod().apply(SimpleNamespace(weight=weight), x, bias)
+
+
+class FusedExperts(FusedMoEMethodBase):
+    def __init__(self, experts: Experts) -> None:
+        self._experts = experts
+
+    def create_weights(
+        self, layer: Any, num_experts: int, hidden_size: int, intermediate_size_per_partition: int, **extra: Any
+    ) -> None:
+        self._experts.declare(layer, num_experts, hidden_size, intermediate_size_per_partition, **extra)
+
+    def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
+        # It never runs. Naming this back end makes the router give plain weights and local expert ids.
+        self.runner = MoeRunner(MoeRunnerBackend.TRITON, moe_runner_config)
+
+    def apply(self, layer: Any, dispatch_output: Any) -> Any:
+        chosen = dispatch_output.topk_output
+        output = self._experts(layer, dispatch_output.hidden_states, chosen.topk_weights, chosen.topk_ids)
+        return StandardCombineInput(hidden_states=output)
+
+
+class ExpertsOnBf16(UnquantizedFusedMoEMethod):
+    """SGLang's own kernels, on one layer's experts unpacked for the call."""
+
+    def create_weights(self, layer: Any, **arguments: Any) -> None:
+        declare_like(layer, partial(super().create_weights, layer, **arguments))
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        rearrange(layer, super().process_weights_after_loading)
+
+    @torch.compiler.disable
+    def apply(self, layer: Any, dispatch_output: Any) -> Any:
+        with unpacked(layer):
+            return super().apply(layer, dispatch_output)

@@ -1,0 +1,71 @@
+"""The methods of vLLM's linear layers, embeddings and experts."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from bitfold.integrations.serving.experts import ACTIVATIONS, Experts, declare_like
+from bitfold.integrations.serving.layers import DenseMethod, rearrange, unpacked, worth_packing
+from bitfold.integrations.serving.settings import Options
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+
+
+def choose(layer: Any, prefix: str, options: Options) -> Any:
+    if isinstance(layer, LinearBase):
+        packs = worth_packing(prefix, layer.output_size, layer.input_size, layer.params_dtype)
+        return Dense() if packs and not isinstance(layer, GateLinear) else UnquantizedLinearMethod()
+    if isinstance(layer, RoutedExperts):
+        moe = layer.moe_config
+        activation = moe.activation.value.removesuffix("_no_mul")
+        unusual = moe.has_bias or moe.swiglu_limit or layer.swiglu_limit or moe.moe_parallel_config.use_all2all_kernels
+        if options.exact or unusual or activation not in ACTIVATIONS:
+            return ExpertsOnBf16(moe)
+        return FusedExperts(moe, Experts(activation, moe.is_act_and_mul, layer.apply_router_weight_on_input))
+    return None
+
+
+class Dense(DenseMethod, LinearMethodBase):
+    pass
+
+
+class FusedExperts(FusedMoEMethodBase):
+    def __init__(self, moe: Any, experts: Experts) -> None:
+        super().__init__(moe)
+        self._experts = experts
+
+    def create_weights(
+        self, layer: Any, num_experts: int, hidden_size: int, intermediate_size_per_partition: int, **extra: Any
+    ) -> None:
+        self._experts.declare(layer, num_experts, hidden_size, intermediate_size_per_partition, **extra)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        return FusedMoEQuantConfig.make()
+
+    def apply(self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **_: Any) -> Any:
+        """The runner calls the shared experts itself."""
+        if layer.expert_map is not None:
+            topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
+        return self._experts(layer, x, topk_weights, topk_ids)
+
+
+class ExpertsOnBf16(UnquantizedFusedMoEMethod):
+    """vLLM's own kernels, on one layer's experts unpacked for the call."""
+
+    def create_weights(self, layer: Any, **arguments: Any) -> None:
+        declare_like(layer, partial(super().create_weights, layer, **arguments))
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        rearrange(layer, super().process_weights_after_loading)
+
+    def apply(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        with unpacked(layer):
+            return super().apply(layer, *args, **kwargs)
+
+    def apply_monolithic(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        with unpacked(layer):
+            return super().apply_monolithic(layer, *args, **kwargs)

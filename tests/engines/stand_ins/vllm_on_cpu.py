@@ -1,0 +1,74 @@
+"""Plain torch in place of the CPU kernels that vLLM's wheel lacks. Runs with and without Bitfold use the same ones."""
+
+import probe
+import torch
+import torch.nn.functional as F
+
+_library = None
+
+
+def register():
+    global _library
+    if _library is not None:
+        return
+    _library = torch.library.Library("_C", "FRAGMENT")
+    _library.define("init_cpu_memory_env(int[] nodes) -> ()")
+    _library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+    _library.define("greedy_argmax(Tensor logits) -> Tensor")
+    _library.impl("greedy_argmax", lambda logits: logits.argmax(dim=-1), "CPU")
+
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+    from vllm.v1.worker.block_table import BlockTable
+
+    ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    ops.cpu_attn_reshape_and_cache = store
+    ops.cpu_attention_with_kv_cache = attend
+    ops.topk_softmax = route
+    cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight.flip(-1)  # the real one reorders too
+    cpu_moe.cpu_fused_moe = experts
+    RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+    BlockTable.compute_slot_mapping = find_slots
+    probe.watch(BaseModelLoader, "load_model")
+
+
+def find_slots(table, requests, starts, positions):
+    request = torch.repeat_interleave(starts[: requests + 1].diff())
+    positions = positions[: len(request)]
+    blocks = table.block_table.gpu[request, positions // table.block_size]
+    table.slot_mapping.gpu[: len(request)] = blocks * table.block_size + positions % table.block_size
+
+
+def store(key, value, keys, values, slots, *_, **__):
+    """The caches are [blocks, heads, block size, head size]."""
+    size = keys.shape[2]
+    keys[slots // size, :, slots % size] = key[: len(slots)]
+    values[slots // size, :, slots % size] = value[: len(slots)]
+
+
+def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_):
+    starts = query_start_loc.tolist()
+    for first, end, length, blocks in zip(starts, starts[1:], seq_lens.tolist(), block_table, strict=False):
+        used = blocks[: -(-length // key_cache.shape[2])]
+        keys, values = (c[used].transpose(0, 1).flatten(1, 2)[:, :length].float() for c in (key_cache, value_cache))
+        seen = torch.ones(end - first, length, dtype=torch.bool).tril(length - (end - first))
+        asked = query[first:end].transpose(0, 1).float()
+        result = F.scaled_dot_product_attention(asked, keys, values, seen, scale=scale, enable_gqa=True)
+        output[first:end] = result.transpose(0, 1)
+
+
+def route(weights, ids, _, logits, renormalize, **__):
+    best = logits.float().softmax(dim=-1).topk(ids.shape[1])
+    weights.copy_(best.values / best.values.sum(dim=-1, keepdim=True) if renormalize else best.values)
+    ids.copy_(best.indices)
+
+
+def experts(output, x, first, second, first_bias, second_bias, weights, ids, *_):
+    total = torch.zeros(x.shape, dtype=torch.float32)
+    for expert in ids.unique().tolist():
+        tokens, choices = torch.where(ids == expert)
+        gate, up = F.linear(x[tokens], first[expert].flip(-1)).chunk(2, dim=-1)
+        total[tokens] += F.linear(F.silu(gate) * up, second[expert].flip(-1)) * weights[tokens, choices, None]
+    output.copy_(total)

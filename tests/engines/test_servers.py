@@ -1,0 +1,156 @@
+"""Real vLLM and SGLang servers, each compared with the same engine on bf16."""
+
+import re
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+BITFOLD = "--quantization bitfold"
+PARALLEL = {
+    "vllm": {"tensor": "--tensor-parallel-size 2", "pipeline": "--pipeline-parallel-size 2"},
+    "sglang": {"tensor": "--tp-size 2", "pipeline": "--pp-size 2"},
+}
+EXPERT_PARALLEL = {"vllm": "--tensor-parallel-size 2 --enable-expert-parallel", "sglang": "--tp-size 2 --ep-size 2"}
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from engines import models
+
+    return {
+        "tied": models.llama(tmp_path_factory.mktemp("tied"), tied=True),
+        "untied": models.llama(tmp_path_factory.mktemp("untied"), tied=False),
+        "moe": models.moe(tmp_path_factory.mktemp("moe")),
+    }
+
+
+@pytest.fixture(scope="session")
+def packed(tmp_path_factory):
+    from bitfold.cli import main
+
+    @cache
+    def pack(source, layout="compact"):
+        folder = str(tmp_path_factory.mktemp("folders") / "packed")
+        with pytest.raises(SystemExit, match="^0$"):
+            main(["pack", source, folder, "--layout", layout])
+        return folder
+
+    return pack
+
+
+def assert_same(run, bf16):
+    assert len(bf16["tokens"]) > 4
+    assert run["tokens"] == bf16["tokens"]
+    assert run["scores"] == bf16["scores"]
+    assert run.calls["unpack"] and not run.calls["product"] and not run.calls["grouped_product"]
+
+
+def assert_close(run, bf16):
+    """On a fixed text, since two greedy answers may part at a near tie. A logit near 16 has bf16 steps of 0.125."""
+    errors = [abs(ours - theirs) for ours, theirs in zip(run["scores"], bf16["scores"], strict=True)]
+    print(f"log-probabilities: {len(errors)}, mean error {sum(errors) / len(errors):.4f}, largest {max(errors):.4f}")
+    assert len(errors) > 20
+    assert sum(errors) / len(errors) < 0.08
+    assert max(errors) < 0.4
+    assert run.calls["product"] and run.calls["lookup"] and not run.calls["unpack"]
+
+
+def held(run):
+    return sum(worker["bytes"] for worker in run.workers)
+
+
+def test_smollm2_in_default_mode(engine, real_model):
+    bf16 = engine.serve(real_model)
+    run = engine.serve(real_model, "--layout compact", through_bitfold=True, streams=32)
+    assert "Paris" in run["text"]
+    assert_close(run, bf16)
+    assert run["addresses"] == ["127.0.0.1"]
+
+    print(f"weights held: {held(run):,} bytes, against {held(bf16):,}")
+    assert 0.6 * held(bf16) < held(run) <= 0.7 * held(bf16)
+    logged = int(re.search(r"Bitfold saved ([\d,]+) bytes", run.log)[1].replace(",", ""))
+    assert logged == pytest.approx(held(bf16) - held(run), rel=0.02)
+
+    assert [(stream["finish"], stream["tokens"]) for stream in run["streams"]] == [("length", 8)] * 32
+    assert all(stream["text"] for stream in run["streams"])
+
+
+def test_an_engine_that_does_not_ask_for_bitfold_does_not_load_it(engine, real_model):
+    bf16 = engine.serve(real_model)
+    assert "Paris" in bf16["text"]
+    assert [worker["bitfold_loaded"] for worker in bf16.workers] == [False]
+
+
+def test_smollm2_in_exact_mode(engine, real_model):
+    assert_same(engine.serve(real_model, BITFOLD, BITFOLD_EXACT="1"), engine.serve(real_model))
+
+
+def test_packed_folder_needs_no_flag_and_keeps_its_layout(engine, real_model, packed):
+    run = engine.serve(packed(real_model, "fast"), BITFOLD_EXACT="1", BITFOLD_VERIFY="1")
+    assert_same(run, engine.serve(real_model))
+    assert 0.74 < held(run) / held(engine.serve(real_model)) < 0.77
+
+
+def test_moe_in_exact_mode(engine, tiny):
+    assert_same(engine.serve(tiny["moe"], BITFOLD, BITFOLD_EXACT="1"), engine.serve(tiny["moe"]))
+
+
+@pytest.mark.parametrize("split", ["tensors", "experts"])
+def test_packed_moe_in_default_mode_on_two_workers(engine, tiny, packed, split):
+    flags = EXPERT_PARALLEL[engine.name] if split == "experts" else PARALLEL[engine.name]["tensor"]
+    run = engine.serve(packed(tiny["moe"]), f"{BITFOLD} {flags}")
+    assert_close(run, engine.serve(tiny["moe"]))
+    assert run.calls["grouped_product"] and len(run.workers) == 2
+
+
+@pytest.mark.parametrize(("kind", "model"), [("tensor", "tied"), ("pipeline", "untied")])
+def test_llama_on_two_workers(engine, tiny, packed, kind, model):
+    flags = PARALLEL[engine.name][kind]
+    source = packed(tiny[model]) if kind == "tensor" else tiny[model]
+    run = engine.serve(source, f"{BITFOLD} {flags}", BITFOLD_EXACT="1")
+    assert_same(run, engine.serve(tiny[model], flags))
+    assert len(run.workers) == 2
+
+
+def test_compile_cache_serves_another_layout(engine, tiny):
+    if engine.name == "sglang":
+        pytest.skip("SGLang compiles only for its own CPU kernels, which its wheel lacks")
+    first = engine.serve(tiny["moe"], BITFOLD, compiled=True, BITFOLD_LAYOUT="compact")
+    second = engine.serve(tiny["moe"], BITFOLD, compiled=True, BITFOLD_LAYOUT="fast")
+    assert "Directly load AOT compilation" in second.log
+    for run in (first, second):
+        assert_close(run, engine.serve(tiny["moe"]))
+
+
+def test_missing_tensors_stop_the_start(engine, tiny, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    folder = shutil.copytree(tiny["untied"], tmp_path / "holes")
+    tensors = load_file(folder / "model.safetensors")
+    for name in ("0.self_attn.k_proj.weight", "1.self_attn.v_proj.bias", "1.input_layernorm.weight"):
+        del tensors[f"model.layers.{name}"]
+    save_file(tensors, folder / "model.safetensors")
+    run = engine.serve(str(folder), BITFOLD)
+    assert run.answers["status"]
+    assert (
+        "no values for 25.0% of model.layers.0.self_attn.qkv_proj.weight, model.layers.1.input_layernorm.weight, "
+        "25.0% of model.layers.1.self_attn.qkv_proj.bias."
+    ) in run.log
+
+
+def test_a_flipped_bit_stops_the_start(engine, tiny, packed, tmp_path):
+    file = Path(shutil.copytree(packed(tiny["tied"]), tmp_path / "flipped"), "model.safetensors")
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 4
+    file.write_bytes(data)
+    run = engine.serve(str(file.parent), BITFOLD)
+    assert run.answers["status"]
+    assert re.search(r"Tensor model\.\S+ in \S+ is damaged", run.log)
+
+
+def test_an_unsupported_setting_stops_the_start(engine, tiny):
+    run = engine.serve(tiny["tied"], f"{BITFOLD} --load-format dummy")
+    assert run.answers["status"]
+    assert "Bitfold does not support --load-format dummy" in run.log

@@ -1,0 +1,70 @@
+"""`bitfold serve`, up to the point where it hands the process to an engine."""
+
+import os
+from importlib import metadata
+
+import pytest
+
+from bitfold.cli import main
+
+
+@pytest.fixture
+def serve(monkeypatch, capsys):
+    """Gives the engine's arguments and environment, or the message with which the command stopped."""
+
+    def run(*arguments, **installed):
+        started = []
+
+        def version(package):
+            if package not in installed:
+                raise metadata.PackageNotFoundError(package)
+            return installed[package]
+
+        monkeypatch.setattr(metadata, "version", version)
+        monkeypatch.setattr(os, "execve", lambda program, words, environment: started.append((words, environment)))
+        with pytest.raises(SystemExit) as stop:
+            main(["serve", *arguments])
+        assert bool(stop.value.code) != bool(started)
+        return started[0] if started else capsys.readouterr().err
+
+    for name in ("VLLM_HOST_IP", "SGLANG_HOST_IP", "BITFOLD_LAYOUT", "BITFOLD_EXACT", "BITFOLD_VERIFY"):
+        monkeypatch.delenv(name, raising=False)
+    return run
+
+
+def test_loopback_is_the_default_and_flags_pass_unchanged(serve):
+    flags = ["-tp", "2", "--served-model-name", "a b; $(c)", "--host=0.0.0.0"]
+    words, environment = serve("org/model", "--exact", *flags, "--layout", "fast", vllm="0.33.1+cu130", sglang="1.0.1")
+    ours = ["vllm.entrypoints.cli.main", "serve", "org/model", "--host", "127.0.0.1", "--quantization", "bitfold"]
+    assert words[3:] == ours + flags
+    assert [environment.get(f"BITFOLD_{name}") for name in ("LAYOUT", "EXACT", "VERIFY")] == ["fast", "1", None]
+    assert environment["VLLM_HOST_IP"] == "127.0.0.1"
+
+
+def test_the_installed_engine_is_used_and_several_machines_keep_their_addresses(serve):
+    words, environment = serve("org/model", "--nnodes", "2", sglang="1.0.1")
+    assert words[3:8] == ["sglang.launch_server", "--model-path", "org/model", "--host", "127.0.0.1"]
+    assert "SGLANG_HOST_IP" not in environment
+
+
+@pytest.mark.parametrize(
+    ("arguments", "installed", "message"),
+    [
+        (["org/model"], {}, 'neither is installed. Run pip install "vllm'),
+        (["org/model", "--engine", "sglang"], {"vllm": "0.32.0"}, 'SGLang is not installed. Run pip install "sglang'),
+        (["org/model"], {"vllm": "0.11.0"}, "does not support vLLM 0.11.0"),
+        (["org/model"], {"vllm": "0.36.0rc1"}, "does not support vLLM 0.36.0rc1"),
+        (["org/model", "--quantization=fp8"], {"vllm": "0.32.0"}, "fp8 would replace Bitfold"),
+        (["--port", "80", "org/model"], {"vllm": "0.32.0"}, "Name the model before"),
+        (["./no such folder"], {"vllm": "0.32.0"}, "does not exist"),
+        ([__file__], {"vllm": "0.32.0"}, "Give its folder"),
+    ],
+)
+def test_refusals(serve, arguments, installed, message):
+    assert message in serve(*arguments, **installed)
+
+
+@pytest.mark.parametrize("name", ["BITFOLD_LAYOUT", "BITFOLD_EXACT"])
+def test_a_bad_option_in_the_environment_is_named(serve, monkeypatch, name):
+    monkeypatch.setenv(name, "maybe")
+    assert f"{name} is 'maybe'" in serve("org/model", vllm="0.32.0")
