@@ -23,7 +23,7 @@ M = TypeVar("M")
 log = logging.getLogger("bitfold")
 
 # Libraries whose models get more than packed weights, and who adds it. Loaded by name, as plug-ins, only when in use.
-_HOSTS = {"transformers": "bitfold.integrations.transformers"}
+_HOSTS = {"transformers.modeling_utils": "bitfold.integrations.transformers"}
 
 
 @dataclass(eq=False)
@@ -70,43 +70,48 @@ def slots(root: nn.Module) -> list[Slot]:
     return list(found.values())
 
 
-def pack_slot(slot: Slot, weight: Tensor, layout: str, exact: bool) -> None:
-    """Puts `weight` in the slot, packed if that makes it smaller. One that is already packed as wanted is kept."""
-    requires_grad = slot.get().requires_grad
-    # Exact mode keeps the source's strides, because torch's choice of kernel depends on them.
+def pack_slot(slot: Slot, weight: Tensor, device: torch.device, layout: str, exact: bool, requires_grad: bool) -> None:
+    """Puts `weight` in the slot, on `device`, packed if that makes it smaller. A pack that suits is used as it is."""
+    # Exact mode keeps the source's strides and `requires_grad`, because torch's choice of kernel depends on both.
     transposed = slot.multiplied_transposed() and not exact
     if isinstance(weight, PackedTensor):
-        alone = weight.numel() == weight._store.header.rows * weight._store.header.cols
-        ready = alone and weight.layout == layout and (weight.mT if transposed else weight).is_contiguous()
-        weight = weight.detach() if ready else weight.unpack()
+        alone = weight.numel() == weight._store.header.rows * weight._store.header.cols and not weight._is_slice
+        suits = alone and weight.layout == layout and (weight.mT if transposed else weight).is_contiguous()
+        weight = weight.detach().to(device) if suits else weight.unpack()
     if not isinstance(weight, PackedTensor):
-        packed = pack_strided(weight.detach().mT.contiguous().mT if transposed else weight, _lib.LAYOUTS[layout])
+        arranged = weight.detach().mT.contiguous().mT if transposed else weight
+        packed = pack_strided(arranged.to(device), _lib.LAYOUTS[layout])
         if packed.nbytes >= weight.nbytes:
             if weight is not slot.get():
-                slot.set(weight, requires_grad)
+                slot.set(weight.to(device), requires_grad)
             return
         weight = packed
     weight.exact = exact
-    # torch's choice of kernel depends on `requires_grad` too.
     slot.set(weight, requires_grad and exact)
-    for owner, name in slot.places:
-        if type(owner) in (nn.Linear, linear.PackedLinear):
-            owner.__class__, owner.siblings = linear.PackedLinear, ()  # type: ignore[assignment]
-        elif not exact and name in experts.projections(owner):
-            experts.adopt(owner)
+    for owner, _ in slot.places:
+        if isinstance(owner, linear.PackedLinear):
+            owner.siblings = ()
 
 
-def pack_run(parent: nn.Module, run: Sequence[Slot], matrix: Tensor, layout: str) -> bool:
+def pack_run(parent: nn.Module, run: Sequence[Slot], matrix: Tensor, device: torch.device, layout: str) -> bool:
     """Gives siblings their rows of `matrix`, packed as one. Declines if that would not make it smaller."""
     store = Store.pack(matrix, _lib.LAYOUTS[layout])
     if store.blob.numel() >= matrix.nbytes:
         return False
-    layers = [slot.places[0][0] for slot in run]
-    for slot, layer, rows in zip(run, layers, tensor.split_rows(store, [len(s.get()) for s in run]), strict=True):
-        slot.set(rows, False)
-        layer.__class__ = linear.PackedLinear
-    linear.link(parent, layers)
+    for slot, rows in zip(run, tensor.split_rows(store, [len(slot.get()) for slot in run]), strict=True):
+        slot.set(rows.to(device), False)
+    linear.link(parent, [slot.places[0][0] for slot in run])
     return True
+
+
+def adopt_layers(root: nn.Module) -> None:
+    """Gives the layers that have a faster way to use packed weights that way."""
+    for module in root.modules():
+        if any(isinstance(weight, PackedTensor) for weight in module._parameters.values()):
+            if type(module) is nn.Linear:
+                module.__class__ = linear.PackedLinear
+            elif experts.projections(module):
+                experts.adopt(module)
 
 
 def runs(
@@ -134,11 +139,13 @@ def _pack_all(root: nn.Module, layout: str, exact: bool, merge: bool) -> None:
         del here
     merged: set[Slot] = set()
     for parent, run in runs(root, chosen, lambda slot: slot.get().device) if merge and not exact else ():
-        if pack_run(parent, run, torch.cat([slot.get() for slot in run]), layouts[run[0].get().device]):
+        device = run[0].get().device
+        if pack_run(parent, run, torch.cat([slot.get() for slot in run]), device, layouts[device]):
             merged.update(run)
     for slot in chosen:
         if slot not in merged:
-            pack_slot(slot, slot.get(), layouts[slot.get().device], exact)
+            device = slot.get().device
+            pack_slot(slot, slot.get(), device, layouts[device], exact, slot.get().requires_grad)
 
 
 def compress(module: M, layout: str = "auto", exact: bool = False, merge: bool = True) -> M:
@@ -172,6 +179,8 @@ def compress(module: M, layout: str = "auto", exact: bool = False, merge: bool =
             "There is too little GPU memory to pack the next weight. The module is whole and partly packed: "
             "free some memory and call compress again, or compress it on the CPU and move it afterwards."
         ) from None
+    finally:
+        adopt_layers(root)
     for host, integration in _HOSTS.items():
         if host in sys.modules:
             import_module(integration).after_compress(root)

@@ -49,7 +49,7 @@ class Summary:
         return "\n".join(lines)
 
 
-def _resting(owner: nn.Module, name: str, weight: Tensor) -> Tensor:
+def resting(owner: nn.Module, name: str, weight: Tensor) -> Tensor:
     """accelerate leaves a meta tensor in place of an offloaded one."""
     offloaded = getattr(getattr(owner, "_hf_hook", None), "weights_map", None)
     return offloaded[name] if weight.is_meta and offloaded is not None else weight
@@ -59,7 +59,7 @@ def summarize(module: nn.Module) -> Summary:
     summary, seen = Summary(), set()
     for path, owner in module.named_modules():
         for local, parameter in owner.named_parameters(recurse=False):
-            name, weight = f"{path}.{local}".lstrip("."), _resting(owner, local, parameter)
+            name, weight = f"{path}.{local}".lstrip("."), resting(owner, local, parameter)
             identity = id(weight) if weight.is_meta else (weight.data_ptr(), weight.shape)
             if identity in seen:
                 continue

@@ -1,7 +1,6 @@
 """transformers models, packed as they load."""
 
-from torch import nn
+from bitfold.integrations.transformers.loading import after_compress, from_pretrained
+from bitfold.integrations.transformers.saving import save_pretrained
 
-
-def after_compress(root: nn.Module) -> None:
-    """Called by `bitfold.compress`, to give the transformers models in `root` what `from_pretrained` would."""
+__all__ = ["after_compress", "from_pretrained", "save_pretrained"]

@@ -1,0 +1,144 @@
+"""`from_pretrained`."""
+
+import copy
+import logging
+import os
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from bitfold import tensor
+from bitfold.checkpoint import Checkpoint, CheckpointError, guard, resolve
+from bitfold.errors import ArgumentError, BitfoldError
+from bitfold.integrations.transformers import reading
+from bitfold.integrations.transformers.placement import CPU, Placement, too_little_memory
+from bitfold.integrations.transformers.quantizer import Abort, Loader, LoaderConfig
+from bitfold.nn import mixed, packing, summarize
+
+log = logging.getLogger("bitfold")
+
+_HUB = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+_UNSUPPORTED = ("quantization_config", "gguf_file", "state_dict", "tp_plan", "distributed_config", "force_download")
+_BF16 = (torch.bfloat16, "bfloat16")
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    device: Any = "auto",
+    layout: str = "auto",
+    exact: bool = False,
+    merge: bool = True,
+    verify: bool = False,
+    **hf_kwargs: Any,
+) -> Any:
+    """Loads a transformers model from a Hub id, a folder or a packed folder, packing one tensor at a time.
+
+    `exact` and `merge` are as for `compress`. A packed folder's checksums are always checked; `verify` also decodes
+    each tensor and checks it against the source's SHA-256. `model_class` overrides the class that the config
+    names. Other arguments are transformers' own, such as `revision`, `attn_implementation`, `device_map` and `max_memory`.
+    """
+    tensor.choose_layout(layout, CPU, 0, 0)
+    for name in _UNSUPPORTED:
+        if hf_kwargs.pop(name, None):
+            raise ArgumentError(f"bitfold.from_pretrained does not take {name}. Leave it out.")
+    legacy_dtype = hf_kwargs.pop("torch_dtype", None)
+    if (dtype := hf_kwargs.pop("dtype", None) or legacy_dtype) not in (None, "auto", *_BF16):
+        raise ArgumentError(f"A packed model is bf16, so it cannot be loaded as {dtype}. Leave dtype out.")
+    hub = {name: hf_kwargs.pop(name) for name in _HUB if name in hf_kwargs}
+    checkpoint = resolve(name_or_path, variant=hf_kwargs.pop("variant", None), **hub)
+    if dtype not in _BF16:
+        checkpoint.require_bf16()
+    placement = Placement.choose(
+        checkpoint, device, layout, hf_kwargs.pop("device_map", None), hf_kwargs.pop("max_memory", None)
+    )
+    loader = Loader(placement, exact, merge, verify, cast=dtype in _BF16)
+    wants_info = hf_kwargs.pop("output_loading_info", False)
+    try:
+        with torch.inference_mode(False):
+            model, info = _load(
+                checkpoint, loader, hub if hf_kwargs.pop("trust_remote_code", None) else None, hf_kwargs
+            )
+        return (model, info) if wants_info else model
+    except Abort as abort:
+        failure = abort.__cause__ or abort
+    except Exception as error:
+        failure = error
+    if isinstance(failure, torch.OutOfMemoryError):
+        failure = too_little_memory(checkpoint.name, loader.device)
+    elif not isinstance(failure, BitfoldError) and (
+        isinstance(failure, MemoryError) or "can't allocate memory" in str(failure)
+    ):
+        failure = too_little_memory(checkpoint.name, CPU)
+    del loader  # The traceback would keep the half-loaded model alive while the caller tries something else.
+    try:
+        raise failure
+    finally:
+        del failure
+
+
+def _load(checkpoint: Checkpoint, loader: Loader, remote: dict[str, Any] | None, kwargs: dict[str, Any]) -> Any:
+    kind = kwargs.pop("model_class", None)
+    if kind is not None and not (isinstance(kind, type) and issubclass(kind, PreTrainedModel)):
+        raise ArgumentError("model_class must be one model's own class, such as T5EncoderModel, not an Auto class.")
+    if isinstance(config := kwargs.pop("config", None), PreTrainedConfig):
+        config = copy.deepcopy(config)
+        guard.lift(config)
+    elif config is None:
+        config, kwargs = reading.read_config(checkpoint, remote, kwargs)
+    else:
+        raise ArgumentError("config must be a transformers config object.")
+    kind = kind or reading.model_class(checkpoint, config, remote)
+    if type(config) is not kind.config_class and type(text := config.get_text_config()) is kind.config_class:
+        config = text  # the language model alone, out of a vision-language checkpoint
+    if kind.can_generate() and kwargs.get("generation_config") is None:
+        kwargs["generation_config"] = reading.read_generation_config(checkpoint)
+    model, info = kind.from_pretrained(
+        None,
+        config=config,
+        state_dict=loader.state_dict(),
+        dtype=torch.bfloat16,
+        quantization_config=LoaderConfig(loader),
+        output_loading_info=True,
+        **kwargs,
+    )
+    if missing := sorted(info["missing_keys"]):
+        others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise CheckpointError(
+            f"{checkpoint.name} lacks the tensor {missing[0]}{others}, which {kind.__name__} needs. "
+            "Fetch the model again, or check that its config.json belongs to these weights."
+        )
+    if checkpoint.packed:  # Damage is found even in tensors that the model ignores.
+        for name in loader.unread:
+            checkpoint.read(name, verify=loader.verify)
+    model.name_or_path = model.config.name_or_path = checkpoint.name
+    packing.adopt_layers(model)
+    _keep_types(model, loader.kept)
+    loader.placement.finish(model)
+    after_compress(model)
+    log.info("%s", summarize(model))
+    return model, info
+
+
+def _keep_types(model: nn.Module, kept: dict[str, torch.dtype]) -> None:
+    for name, dtype in kept.items():
+        mixed.cast_when_used(model, name, dtype)
+    if kept:
+        log.warning(
+            "Not bf16, so neither packed nor changed: %s. They are cast as they are used; "
+            "dtype=torch.bfloat16 would round and pack them.",
+            ", ".join(map(repr, list(kept)[:3])) + (f" and {len(kept) - 3} more" if len(kept) > 3 else ""),
+        )
+
+
+def after_compress(root: nn.Module) -> None:
+    """Speeds up `generate` on the outermost transformers models in `root`."""
+    if not isinstance(root, PreTrainedModel):
+        for child in root.children():
+            after_compress(child)
+    elif root.can_generate() and find_spec("bitfold.integrations.transformers.generation"):
+        from bitfold.integrations.transformers.generation import accelerate_generate
+
+        accelerate_generate(root)

@@ -1,0 +1,128 @@
+"""Decides, from packed sizes, which device holds each weight and in which layout."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.integrations.accelerate import _get_device_map, accelerate_dispatch, check_and_set_device_map
+
+from bitfold import _lib, _native, tensor
+from bitfold.checkpoint import Checkpoint
+from bitfold.errors import ArgumentError, DeviceError, OutOfMemoryError
+
+CPU = torch.device("cpu")
+
+# Bits a weight before it is packed: a little above what trained models need, and a little below.
+_BITS_AT_MOST = {"compact": 11.0, "fast": 12.2}
+_BITS_AT_LEAST = {"compact": 10.4, "fast": 12.0}
+_WORKSPACE_BYTES = 512 << 20
+
+
+def _supported(index: int) -> bool:
+    return index < min(torch.cuda.device_count(), _lib.device_count()) and bool(_lib.get_device_info(index).supported)
+
+
+def usable_device(device: Any) -> torch.device:
+    if device == "auto":
+        usable = torch.cuda.is_available() and _supported(torch.cuda.current_device())
+        device = "cuda" if usable else "cpu"
+    try:
+        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ArgumentError(f"There is no device {device!r}. Choose 'auto', 'cpu', 'cuda' or 'cuda:N'.") from None
+    if chosen.type == "cuda" and not (torch.cuda.is_available() and _supported(_native.ordinal(chosen))):
+        raise DeviceError(f"Bitfold cannot use {chosen} here: `bitfold doctor` tells why. Or choose the device 'cpu'.")
+    return CPU if _native.ordinal(chosen) == _lib.HOST else torch.device("cuda", _native.ordinal(chosen))
+
+
+def too_little_memory(name: str, device: torch.device, detail: str = "") -> OutOfMemoryError:
+    remedy = "Free some, or choose a smaller model"
+    if device.type == "cuda":
+        remedy = 'Free some, use layout="compact", or pass device_map="auto" to keep part of the model on the CPU'
+    return OutOfMemoryError(f"There is too little memory on {device} for {name}{detail}. {remedy}.")
+
+
+@dataclass
+class Placement:
+    checkpoint: Checkpoint
+    layout: str
+    device_map: Any  # a dict, or the name of one of accelerate's strategies until `plan` has run
+    max_memory: dict[Any, Any] | None
+
+    @classmethod
+    def choose(cls, checkpoint: Checkpoint, device: Any, layout: str, device_map: Any, max_memory: Any) -> "Placement":
+        if device_map is not None and device != "auto":
+            raise ArgumentError("Give either device or device_map, not both.")
+        if device_map is None and max_memory is not None:
+            device_map = "auto"
+        device_map = {"": usable_device(device)} if device_map is None else check_and_set_device_map(device_map)
+        self = cls(checkpoint, layout, device_map, max_memory)
+        stored = [info.layout for info in checkpoint.tensors.values() if info.layout]
+        if layout == "auto" and stored:
+            self.layout = max(("compact", "fast"), key=stored.count)
+        if isinstance(device_map, str) or len(places := self._places()) > 1:
+            self.layout = "compact" if self.layout == "auto" else self.layout  # memory is short
+            return self
+        (only,) = places
+        free = _native.free_bytes(only)
+        self.layout = tensor.choose_layout(self.layout, only, self._weights(), max(0, free - self.largest_bytes()))
+        if (needed := self._least_bytes()) > free:
+            detail = f": packed, it needs at least {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free"
+            raise too_little_memory(checkpoint.name, only, detail)
+        return self
+
+    def _places(self) -> set[torch.device]:
+        if "disk" in self.device_map.values():
+            raise OutOfMemoryError(
+                f"Part of {self.checkpoint.name} would have to stay on disk, and Bitfold offloads only to the CPU. "
+                "Allow more in max_memory, or choose a smaller model."
+            )
+        return {usable_device(place) for place in self.device_map.values()}
+
+    def _weights(self) -> int:
+        return sum(info.nbytes for info in self.checkpoint.tensors.values()) // 2
+
+    def largest_bytes(self) -> int:
+        return max(info.nbytes for info in self.checkpoint.tensors.values())
+
+    def _least_bytes(self) -> int:
+        """Errs low, so that no model that fits is refused: the largest tensor may be a second copy of a tied one."""
+        sizes = sorted((info.nbytes for info in self.checkpoint.tensors.values() if info.dtype == "BF16"), reverse=True)
+        return int(sum(sizes[1:] if sizes[1:2] == sizes[:1] else sizes) * _BITS_AT_LEAST[self.layout] / 16)
+
+    def bytes_a_weight(self) -> float:
+        stored = [info for info in self.checkpoint.tensors.values() if info.layout == self.layout]
+        if stored:
+            return 2 * sum(info.stored_bytes for info in stored) / sum(info.nbytes for info in stored)
+        return _BITS_AT_MOST[self.layout] / 8
+
+    def plan(self, model: Any, sizes: Any) -> None:
+        """Turns a strategy into a map. `sizes` is the quantizer, which transformers asks for each weight's size."""
+        if isinstance(self.device_map, str):
+            self.device_map = _get_device_map(model, self.device_map, self.max_memory or self._budget(), sizes)
+        self._places()
+
+    def _budget(self) -> dict[Any, int]:
+        budget: dict[Any, int] = {}
+        for index in filter(_supported, range(torch.cuda.device_count())):
+            room = _native.free_bytes(torch.device("cuda", index)) - self.largest_bytes()
+            budget[index] = max(0, room - min(_WORKSPACE_BYTES, room // 4))
+        return budget | {"cpu": _native.free_bytes(CPU)}
+
+    def device_of(self, name: str) -> torch.device:
+        while name not in self.device_map:
+            if not name:
+                raise ArgumentError("The device_map leaves some weights without a device. Add an entry for ''.")
+            name = name.rpartition(".")[0]
+        return usable_device(self.device_map[name])
+
+    def offloaded(self, name: str) -> bool:
+        """Whether the weight rests on the CPU and visits a GPU for each use."""
+        return self.device_of(name) == CPU and len(self._places()) > 1
+
+    def finish(self, model: Any) -> None:
+        """Moves what transformers itself made, such as rotary tables, and hooks up a model that spans devices."""
+        if len(places := self._places()) > 1:
+            accelerate_dispatch(model, None, self.device_map, None, None, False)
+        else:
+            model.to(*places)
