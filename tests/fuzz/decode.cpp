@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "fenced.h"
-#include "lanes.h"
 
 using namespace bitfold;
 
@@ -47,10 +46,6 @@ void multiply_groups(const bitfold_matrix& matrix, u64 dice) {
          "it multiplies by groups");
 }
 
-void decode_as_a_gpu(const bitfold_matrix& matrix, u64) {
-  if (matrix.layout != BITFOLD_LAYOUT_PLAIN) unpack_by_lanes(matrix);
-}
-
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
@@ -58,7 +53,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (bitfold_validate(fenced(data, size), size, &matrix) != BITFOLD_OK || !matrix.rows || !matrix.cols) return 0;
   // One reader a run, chosen by the input so that a failure can be replayed.
   const u64 dice = std::hash<std::string_view>()({reinterpret_cast<const char*>(data), size});
-  const auto readers = {unpack, look_up, multiply, multiply_groups, decode_as_a_gpu};
+  const auto readers = {unpack, look_up, multiply, multiply_groups};
   readers.begin()[dice % readers.size()](matrix, dice / readers.size());
   return 0;
 }

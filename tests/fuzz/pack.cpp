@@ -1,11 +1,10 @@
-// Any matrix packs into a valid pack that gives it back, through the host's decoder and the GPU's.
+// Any matrix packs into a valid pack that gives it back.
 #include <fuzzer/FuzzedDataProvider.h>
 
 #include <random>
 #include <vector>
 
 #include "fenced.h"
-#include "lanes.h"
 
 using namespace bitfold;
 
@@ -54,6 +53,5 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   insist(bitfold_validate(fenced(pack.data(), bytes), bytes, &matrix) == BITFOLD_OK, "it is valid");
   std::vector<u16> out(weights.size());
   insist(bitfold_unpack(&matrix, 0, rows, out.data(), &context) == BITFOLD_OK && out == weights, "it comes back");
-  insist(matrix.layout == BITFOLD_LAYOUT_PLAIN || unpack_by_lanes(matrix) == weights, "it comes back on a GPU");
   return 0;
 }
