@@ -17,7 +17,7 @@ def command(
     text: Annotated[
         Path | None, Option(help="A text file, or enwik8.zip. Default: Python's reference manual.", metavar="FILE")
     ] = None,
-    tokens: Annotated[str, Option(help="How much of the text to score: 4096, 32k or all.", metavar="N")] = "4096",
+    tokens: Annotated[str, Option(help="How much of the text to score: 4096, 32k or all.", metavar="N")] = "16k",
     context: Annotated[str, Option(help="Tokens in a window.", metavar="N")] = "1024",
     step: Annotated[int | None, Option(help="Feed N tokens at a time; 1 is as in generation.", metavar="N")] = None,
     prompt: Annotated[list[str] | None, Option(help="Compare the answers to this; may repeat.", metavar="TEXT")] = None,

@@ -37,7 +37,8 @@ class Baseline:
         if not any(file.endswith(_TOKENIZER_FILES) for file in self.checkpoint.files):
             raise ReportError(f"{name} has no tokenizer. Copy the model's tokenizer files into its folder.")
         try:
-            return AutoTokenizer.from_pretrained(self.checkpoint.folder, config=self.config(), trust_remote_code=False)
+            with self.checkpoint.readable_folder() as folder:
+                return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # each tokenizer raises its own kinds
             raise ReportError(f"Cannot load the tokenizer of {name}: {error}. Fetch its files again.") from error
 

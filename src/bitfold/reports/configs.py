@@ -1,6 +1,6 @@
 """What a config.json alone says about a model: its decoder's settings, and its tensors."""
 
-import copy
+import json
 import logging
 import math
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _USE_HEADERS = "Give the model's Hub id or its whole folder, so that its tensors
 
 
 def decoder_config(raw: dict[str, Any], label: str) -> Any:
-    """The language model's settings. transformers fills in what the file leaves to defaults, where it knows the type."""
+    """The language model's settings. transformers fills in the defaults, where it knows the type."""
     _check_depth(raw, label)
     try:
         with _quiet():
@@ -76,7 +76,12 @@ def _known(raw: dict[str, Any]) -> Any:
     kind = raw.get("model_type")
     if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
         return None
-    return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(raw))
+    return CONFIG_MAPPING[kind].from_dict(json.loads(json.dumps(raw), object_hook=_special_float))
+
+
+def _special_float(fields: dict[str, Any]) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
 def _lookalike(raw: dict[str, Any], notes: list[str]) -> Any:

@@ -50,7 +50,7 @@ def evaluate(
     name_or_path: str | os.PathLike[str],
     text: str | os.PathLike[str] | None = None,
     *,
-    tokens: int | str = 4096,
+    tokens: int | str = 16384,
     context: int | str = 1024,
     step: int | None = None,
     prompts: str | Sequence[str] = PROMPTS,
@@ -172,6 +172,7 @@ def _run(form: str, model: Any, work: _Work, new_cache: Callable[[], Any], other
 def _compare(bf16: _Run, packed: _Run, work: _Work) -> dict[str, Any]:
     runs = {"bf16": bf16, "packed": packed}
     count = len(bf16.scores.losses)
+    gaps = (packed.scores.losses - bf16.scores.losses).double()
     marks = sorted({math.ceil(count * point / _CURVE_POINTS) for point in range(1, _CURVE_POINTS + 1)})
     answers = [
         {"prompt": prompt, "same": bf16.answers[i] == packed.answers[i]}
@@ -185,6 +186,7 @@ def _compare(bf16: _Run, packed: _Run, work: _Work) -> dict[str, Any]:
             for form, run in runs.items()
         },
         "perplexity_change": packed.scores.perplexity() / bf16.scores.perplexity() - 1,
+        "perplexity_change_error": float(gaps.std()) / math.sqrt(count) if count > 1 else 0.0,
         "top1_agreement": int((bf16.scores.best == packed.scores.best).sum()) / count,
         "max_logit_difference": bf16.scores.largest_difference,
         "logit_tokens": -(-count // bf16.scores.stride),

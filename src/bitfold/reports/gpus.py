@@ -99,7 +99,7 @@ def parse(spec: str | float) -> Gpu:
         text += "gb"
 
     size = _SIZE.search(text)
-    name = _SIZE.sub("", text).strip()
+    name = _SIZE.sub("", text, count=1).strip()
     named = [card for card in CARDS if _key(card.name) == _key(name)]
     if name and not named:
         raise _unknown(str(spec), name)

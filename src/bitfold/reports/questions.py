@@ -57,8 +57,8 @@ def _csv_records(text: str) -> Iterator[tuple[str, Any]]:
                 row.pop()
         return [(line, row) for line, row in rows if row]
 
-    # The delimiter is the one that leaves an answer, a single character, at the end of most rows.
-    rows = max(map(parse, ",;\t|"), key=lambda rows: sum(len(row) > 3 and len(row[-1]) == 1 for _, row in rows))
+    # The delimiter is the one that gives most rows an answer: a cell of one character.
+    rows = max(map(parse, ",;\t|"), key=lambda rows: sum(len(row) > 3 and 1 in map(len, row) for _, row in rows))
     heads = [number for number, (_, row) in enumerate(rows) if {"question", "answer"} <= {cell.lower() for cell in row}]
     if not heads:
         for line, row in rows:

@@ -6,7 +6,7 @@ import os
 import random
 import sys
 from collections import defaultdict
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -94,14 +94,20 @@ def load(names: list[str], folder: str | os.PathLike[str] | None, limit: int | N
     specs = [
         _questions_task(Path(name), notes) if name.lower().endswith(questions.SUFFIXES) else name for name in names
     ]
-    if folder or any(isinstance(spec, str) and not os.path.isfile(spec) for spec in specs):
-        manager = TaskManager(include_path=folder)
+    if all(_known(spec, manager) for spec in specs):
+        with suppress(ReportError):  # a local group may name lm-eval's own tasks
+            return [_load(name, spec, manager, limit) for name, spec in zip(names, specs, strict=True)]
+    manager = TaskManager(include_path=folder)
     return [_load(name, spec, manager, limit) for name, spec in zip(names, specs, strict=True)]
 
 
+def _known(spec: str | dict[str, Any], manager: Any) -> bool:
+    return isinstance(spec, dict) or os.path.isfile(spec) or spec in manager.all_tasks
+
+
 def _load(name: str, spec: str | dict[str, Any], manager: Any, limit: int | None) -> Task:
-    if isinstance(spec, str) and not os.path.isfile(spec) and spec not in manager.all_tasks:
-        close = difflib.get_close_matches(spec.lower(), manager.all_tasks, n=3)
+    if not _known(spec, manager):
+        close = difflib.get_close_matches(name.lower(), manager.all_tasks, n=3)
         guess = f" Did you mean {', '.join(close)}?" if close else ""
         raise ReportError(f"{name!r} is neither a file nor a task of lm-eval.{guess} `lm-eval ls tasks` lists them.")
     try:

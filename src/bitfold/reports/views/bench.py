@@ -71,22 +71,23 @@ def _timing(row: Row) -> str:
 def _other(rows: list[Row]) -> Iterator[Block]:
     keys = list(dict.fromkeys(key for row in rows for key in row))
     words = [key for key in keys if any(isinstance(row.get(key), str) for row in rows)]
-    yield from _other_plots(rows, [key for key in words if key != "engine"])
+    yield from _other_plots(rows)
     columns = words + [key for key in keys if key not in words]
     body = [[_cell(row.get(key)) for key in columns] for row in rows]
     yield Table("Measurements", [key.replace("_", " ") for key in columns], body, len(words))
 
 
-def _other_plots(rows: list[Row], words: list[str]) -> Iterator[Lines]:
+def _other_plots(rows: list[Row]) -> Iterator[Lines]:
     """Speed along the first count that varies, with a plot for each setting of the others."""
     rows = [row for row in rows if row.get("speedup") and "engine" in row]
     counts = [key for key in _AXES if all(row.get(key) for row in rows) and len(_distinct(rows, key)) > 1]
     if not counts:
         return
-    settings = [key for key in words if all(row.get(key) for row in rows) and key != "route"] + counts[1:]
+    settings = [key for key in ("model", "product", "shape") if all(key in row for row in rows)] + counts[1:]
     groups: dict[str, list[Row]] = {}
     for row in rows:
-        groups.setdefault(", ".join(f"{key} {row[key]}" for key in settings), []).append(row)
+        engine = row["engine"] + ", packed cache" * (row.get("kv_cache") == "packed")
+        groups.setdefault(", ".join(f"{key} {row[key]}" for key in settings), []).append({**row, "engine": engine})
     for title, group in groups.items():
         series = _series(group, counts[0], "speedup")
         yield Lines(title or "Speed", counts[0].replace("_", " "), "speed relative to bf16", series, doubling=True)

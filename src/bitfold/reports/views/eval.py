@@ -27,6 +27,7 @@ def document(result: Mapping[str, Any]) -> Document:
 
 def _quality(result: Mapping[str, Any]) -> Table:
     bf16, packed = result["bf16"], result["packed"]
+    change = f"{result['perplexity_change']:+.3%} ± {result['perplexity_change_error']:.3%}"
     weights = bf16["weights_bytes"], packed["weights_bytes"]
     rows = [
         ["weights", *map(size, weights), f"{weights[1] / weights[0] - 1:+.1%}"],
@@ -34,7 +35,7 @@ def _quality(result: Mapping[str, Any]) -> Table:
             "perplexity",
             f"{bf16['perplexity']:.4f}",
             f"{packed['perplexity']:.4f}",
-            f"{result['perplexity_change']:+.3%}",
+            change,
         ],
     ]
     for task in result["tasks"]:

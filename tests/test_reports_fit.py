@@ -1,0 +1,210 @@
+import json
+import re
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import bitfold
+from bitfold.checkpoint import packing, resolve
+from bitfold.reports import gpus, units
+
+GIB = 2**30
+QWEN3_8B = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+}
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 128,
+    "pad_token_id": 0,
+}
+
+
+@pytest.fixture(autouse=True)
+def no_installed_gpu(monkeypatch):
+    monkeypatch.setattr(gpus, "installed", list)
+
+
+@pytest.fixture
+def lone(tmp_path):
+    def write(config=QWEN3_8B, **changes):
+        (tmp_path / "config.json").write_text(json.dumps(config | changes))
+        return tmp_path
+
+    return write
+
+
+def test_qwen3_8b_from_a_lone_config(lone):
+    small, large = bitfold.fit(lone(), "16GB"), bitfold.fit(lone() / "config.json")
+    assert round(small["bf16"]["weights_bytes"] / 1e9, 1) == 16.4
+    assert round(small["packed"]["weights_bytes"] / 1e9, 1) == 11.0
+    assert [small[form]["fits"] for form in ("bf16", "packed")] == [False, True]
+    assert [small[form]["gpus_needed"] for form in ("bf16", "packed")] == [2, 1]
+    assert small["bf16"]["max_context"] == 0
+    assert small["packed"]["max_context"] // 1000 == 30
+    assert [round(large[form]["max_context"] / 1000) for form in ("bf16", "packed")] == [53, 89]
+    assert "only packed fits" in str(small)
+
+
+def test_max_context_is_the_last_that_fits(lone):
+    longest = bitfold.fit(lone(), kv_cache="packed")["packed"]["max_context"]
+    at, past = (bitfold.fit(lone(), context=longest + more, kv_cache="packed")["packed"] for more in (0, 1))
+    assert (at["fits"], at["gpus_needed"], past["fits"], past["gpus_needed"]) == (True, 1, False, 2)
+    assert longest == pytest.approx(bitfold.fit(lone())["packed"]["max_context"] * 16 / 12.3, abs=2)
+
+
+def test_the_table_marks_the_installed_card(lone, monkeypatch):
+    assert [row["sold_as_gb"] for row in bitfold.fit(lone(), None)["gpus"]] == [16, 24, 32, 48, 80, 96, 141]
+    mine = [gpus.Gpu("NVIDIA H100 80GB HBM3", 79 * GIB, installed=True), gpus.Gpu("Other", 20 * GIB, installed=True)]
+    monkeypatch.setattr(gpus, "installed", lambda: mine + mine)
+    report = bitfold.fit(lone(), None)
+    assert [row["installed"] for row in report["gpus"]] == [False, True, False, False, False, True, False, False]
+    assert (report["bf16"]["smallest_gpu"]["name"], report["packed"]["smallest_gpu"]["name"]) == ("Other", "RTX 4080")
+    assert "HBM3 (installed)" in str(report)
+    assert bitfold.fit(lone(), "installed")["gpu"]["memory_bytes"] == 79 * GIB
+
+
+STYLES = {
+    "llama": TINY | {"tie_word_embeddings": True, "head_dim": 24},
+    "mistral": TINY | {"sliding_window": 8},
+    "qwen2": TINY | {"sliding_window": 8, "use_sliding_window": False},
+    "gemma2": TINY | {"sliding_window": 8, "head_dim": 16},
+    "qwen3_moe": TINY | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "deepseek_v3": TINY
+    | {"num_key_value_heads": 4, "kv_lora_rank": 24, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
+    | {"v_head_dim": 16, "first_k_dense_replace": 4},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "vocab_size": 128},
+    "falcon": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 128},
+    "bamba": TINY | {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    "lfm2": TINY | {"layer_types": ["conv", "full_attention", "conv", "full_attention"]},
+    "gemma4_text": TINY
+    | {"sliding_window": 8, "head_dim": 16, "global_head_dim": 32, "num_kv_shared_layers": 2}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2, "vocab_size_per_layer_input": 128},
+    "gemma3": {
+        "text_config": TINY | {"sliding_window": 8, "head_dim": 16, "num_hidden_layers": 6},
+        "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
+    },
+}
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_sizes_are_those_of_the_running_model(style, tmp_path):
+    config = transformers.AutoConfig.for_model(style, **STYLES[style])
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path)
+    with torch.no_grad():
+        cache = model(input_ids=torch.ones(1, 20, dtype=torch.long), use_cache=True).past_key_values
+    layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
+    # Between steps a sliding layer holds one token less than its window.
+    held = sum((x.keys[..., 0, :].nbytes + x.values[..., 0, :].nbytes) * (8 if x.is_sliding else 20) for x in layers)
+    for source in (tmp_path, tmp_path / "config.json"):
+        report = bitfold.fit(source, context=20)
+        assert report["bf16"]["kv_cache_bytes"] == held
+        buffers = len(model.state_dict())  # files also hold a few scalars that are no parameters
+        assert 0 <= report["parameters"] - sum(parameter.numel() for parameter in model.parameters()) < buffers
+        assert report["bf16"]["weights_bytes"] == 2 * report["parameters"]
+
+
+def test_a_window_that_fits_leaves_the_models_own_limit(lone):
+    report = bitfold.fit(lone(model_type="mistral", architectures=None, sliding_window=4096))
+    assert (report["packed"]["max_context"], report["packed"]["memory_limits_context"]) == (40960, False)
+
+
+def test_a_stored_tied_head_counts_once_and_other_types_in_full(tmp_path):
+    config = transformers.LlamaConfig(**TINY, tie_word_embeddings=True)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    before = bitfold.fit(tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    more = {"lm_head.weight": tensors["model.embed_tokens.weight"].clone(), "table": torch.zeros(64, 64)}
+    save_file(tensors | more, tmp_path / "model.safetensors")
+    after = bitfold.fit(tmp_path)
+    assert [after[form]["weights_bytes"] - before[form]["weights_bytes"] for form in ("bf16", "packed")] == [16384] * 2
+    assert "float32" in str(after)
+
+
+def test_a_packed_folder_is_measured(tmp_path):
+    save_file({"w": (torch.randn(256, 512) / 50).bfloat16()}, tmp_path / "w.safetensors")
+    packing.pack(resolve(tmp_path / "w.safetensors"), tmp_path / "packed")
+    report = bitfold.fit(tmp_path / "packed")
+    assert report["bf16"]["weights_bytes"] == 256 * 512 * 2
+    assert report["packed"]["weights_bytes"] == resolve(tmp_path / "packed").tensors["w"].stored_bytes
+    assert any("packed weights" in line for line in report["measured"])
+
+
+def test_other_configs(lone):
+    fp16 = bitfold.fit(lone(torch_dtype="float16"), kv_cache="packed")
+    assert fp16["packed"] == fp16["bf16"]
+    assert "saves nothing" in str(fp16)
+    unknown = bitfold.fit(lone(model_type="own_code", architectures=["OwnCode"]))
+    assert round(unknown["bf16"]["weights_bytes"] / 1e9, 1) == 16.4
+    assert unknown["bf16"]["kv_cache_bytes"] == 36 * 2 * 8 * 128 * 2 * 8192
+    assert "own_code" in str(unknown)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({}, "does not describe a model"),
+        (QWEN3_8B | {"hidden_size": "wide"}, "hidden_size"),
+        (QWEN3_8B | {"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        (QWEN3_8B | {"quantization_config": {"quant_method": "fp8"}}, "quantized"),
+    ],
+)
+def test_configs_that_cannot_be_sized(lone, config, message):
+    with pytest.raises(bitfold.BitfoldError, match=message):
+        bitfold.fit(lone(config))
+
+
+@pytest.mark.parametrize(
+    ("spellings", "mib"),
+    [
+        (["24GB", "24 gb", "24GiB", " 24g ", "24", 24, "24.0 GB", "24564MiB"], 24564),
+        (["rtx4090", "RTX 4090", "4090", "rtx-4090", "NVIDIA GeForce RTX 4090"], 24564),
+        (["a100", "A100-SXM4-80GB", "a100 80gb"], 81920),
+        (["A100-40GB", "NVIDIA A100-PCIE-40GB"], 40960),
+        (["h100", "80GB", "NVIDIA H100 80GB HBM3"], 81559),
+        (["20GB", "20,0 GB"], 20480),
+    ],
+)
+def test_gpu_spellings(spellings, mib):
+    assert {gpus.parse(spelling).memory_bytes for spelling in spellings} == {mib << 20}
+
+
+@pytest.mark.parametrize("spelling", ["", "rtx4900", "0GB", "-24GB", "2x24GB", "24TB", "nan", "installed", "24GB 48GB"])
+def test_unknown_gpus_say_what_to_give(spelling):
+    with pytest.raises(bitfold.BitfoldError, match="such as 24GB"):
+        gpus.parse(spelling)
+
+
+def test_token_spellings():
+    spellings = (8192, "8192", "8k", "8 K", "8,192", "8_192", "8\u00a0192", "8k tokens")
+    assert {units.parse_tokens(spelling, "It") for spelling in spellings} == {8192}
+    assert [units.parse_tokens(spelling, "It") for spelling in ("1.5k", "1M")] == [1536, 2**20]
+    for spelling in ("", "0", "-1", "8.192", "1.5", "8kb", "many"):
+        with pytest.raises(bitfold.BitfoldError, match=re.escape(repr(spelling))):
+            units.parse_tokens(spelling, "It")
+
+
+@pytest.mark.hub
+def test_a_hub_model_costs_no_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    report = bitfold.fit("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert report["parameters"] == 134_515_008
+    assert any("headers" in line for line in report["measured"])
+    assert 0 < sum(path.stat().st_size for path in tmp_path.rglob("*")) < 1e6
