@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/decoding.h"
+#include "cpu/floats.h"
 #include "cpu/threads.h"
 
 namespace bitfold::cpu {
@@ -11,19 +12,6 @@ namespace bitfold::cpu {
 using namespace kv;
 
 namespace {
-
-float widen(u16 value) {
-  const u32 bits = u32(value) << 16;
-  float wide;
-  memcpy(&wide, &bits, 4);
-  return wide;
-}
-
-u16 narrow(float value) {
-  u32 bits;
-  memcpy(&bits, &value, 4);
-  return std::isnan(value) ? u16(kNanPair) : u16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
-}
 
 float rounded(float value) { return widen(narrow(value)); }
 

@@ -13,6 +13,7 @@ namespace {
 constexpr int kSheetWords = kPageTokens * kLargestHead / 2;
 constexpr int kPlaneWords = step_bytes(BITFOLD_LAYOUT_FAST) / 4;
 constexpr int kLowWords = kLowPlaneBytes / 4;
+constexpr double kPackingWork = 80, kReadingWork = 16;  // a value, in the thread pool's unit
 
 u32 best_rank(const u32* plain, int steps) {
   u32 histogram[kTops] = {}, best = 0;
@@ -111,7 +112,8 @@ void to_rows(const u32* plain, int head_size, u16* rows) {
 void append(const Cache& cache, const bitfold_kv_states& keys, const bitfold_kv_states& values, int count,
             int threads) {
   const int sheets = 2 * cache.heads;
-  parallel_for(i64(cache.sequences) * sheets, count < kPageTokens ? 1 : threads, [&](i64 begin, i64 end) {
+  const double work = kPackingWork * cache.sequences * sheets * count * cache.head_size;
+  parallel_for(i64(cache.sequences) * sheets, work, threads, [&](i64 begin, i64 end) {
     for (i64 i = begin; i < end; i++) append_sheet(cache, i % 2 ? values : keys, count, i / sheets, i % sheets);
   });
 }
@@ -134,7 +136,8 @@ bool read_sheet(const Cache& cache, int sequence, int page, int number, u16* row
 void read(const Cache& cache, int first, int count, u16* keys, u16* values, int threads) {
   const int sheets = 2 * cache.heads, size = cache.head_size, first_page = first / kPageTokens;
   const int pages = ceil_div(first + count, kPageTokens) - first_page;
-  parallel_for(i64(cache.sequences) * sheets * pages, threads, [&](i64 begin, i64 end) {
+  const double work = kReadingWork * cache.sequences * sheets * count * size;
+  parallel_for(i64(cache.sequences) * sheets * pages, work, threads, [&](i64 begin, i64 end) {
     for (i64 i = begin; i < end; i++) {
       const int page = first_page + i % pages, number = i / pages % sheets, sequence = i / pages / sheets;
       const int low = std::max(page * kPageTokens, first), high = std::min((page + 1) * kPageTokens, first + count);

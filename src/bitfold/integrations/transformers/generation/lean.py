@@ -1,0 +1,144 @@
+"""The common decoder in ten kernels a layer, where transformers launches about forty."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bitfold import _products
+from bitfold.decoding import glue
+from bitfold.decoding.pages import HEAD_SIZES
+from bitfold.nn.linear import PackedLinear
+from bitfold.tensor import PackedTensor
+
+_FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3", "smollm3": "SmolLM3"}
+_PARTS = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
+_WIDEST = 32768
+
+Product = Callable[[Tensor], Tensor]
+# Takes a layer's number, its queries, keys and values as [tokens, heads x size], and its scale.
+Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+
+
+def fits(model: Any) -> bool:
+    """Whether every module is exactly one that `Decoder` stands in for. Hooks are for the caller to rule out."""
+    family, config = model.config.model_type, model.config
+    if family not in _FAMILIES:
+        return False
+    home = f"transformers.models.{family}.modeling_{family}"
+    known = {(home, _FAMILIES[family] + part) for part in _PARTS} | {("transformers.activations", "SiLUActivation")}
+    kinds: set[Any] = {type(module) for module in model.modules()}
+    kinds -= {nn.ModuleList, nn.Linear, PackedLinear, nn.SiLU, type(model.get_input_embeddings())}
+    if not all(
+        (kind.__module__, kind.__name__) in known and kind.forward.__module__ == kind.__module__ for kind in kinds
+    ):
+        return False
+    for parameter in model.parameters():
+        if parameter.dtype != torch.bfloat16:
+            return False
+        if parameter.dim() == 1 and (type(parameter) is not nn.Parameter or parameter.stride(0) != 1):
+            return False
+    body = model.model
+    layers = body.layers[: config.num_hidden_layers]
+    norms = [body.norm, *(norm for layer in layers for norm in (layer.input_layernorm, layer.post_attention_layernorm))]
+    return (
+        all(norm.weight.data_ptr() % 16 == 0 and norm.weight.shape == (config.hidden_size,) for norm in norms)
+        and config.hidden_size % 8 == 0
+        and config.hidden_size <= _WIDEST
+        and 2 * body.rotary_emb.inv_freq.numel() in HEAD_SIZES
+        and all(_layer_fits(layer, index, body) for index, layer in enumerate(layers))
+    )
+
+
+def _layer_fits(layer: Any, index: int, body: Any) -> bool:
+    attention = layer.self_attn
+    return bool(
+        attention.layer_idx == index
+        and attention.head_dim == 2 * body.rotary_emb.inv_freq.numel()
+        and layer.mlp.down_proj.in_features % 8 == 0
+        and not (attention.training and attention.attention_dropout)
+    )
+
+
+def _product(*layers: Any) -> Product:
+    """The layers' outputs side by side, from one product if their weights are rows of one matrix."""
+    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers if layer.bias is not None]
+    if len(biases) in (0, len(layers)):
+        bias = torch.cat(biases) if len(biases) > 1 else next(iter(biases), None)
+        if _one_pack(weights):
+            return partial(_products.whole, store=weights[0]._store, bias=bias)
+        if (whole := _one_matrix(weights)) is not None:
+            return partial(F.linear, weight=whole, bias=bias)
+    return layers[0] if len(layers) == 1 else lambda x: torch.cat([layer(x) for layer in layers], dim=-1)
+
+
+def _one_pack(weights: Sequence[Any]) -> bool:
+    row = 0
+    for weight in weights:
+        if not isinstance(weight, PackedTensor) or weight._store is not weights[0]._store or weight._first_row() != row:
+            return False
+        row += weight.shape[0]
+    return row == weights[0]._store.header.rows
+
+
+def _one_matrix(weights: Sequence[Tensor]) -> Tensor | None:
+    first, rows = weights[0], 0
+    for weight in weights:
+        if type(weight) is not nn.Parameter or not weight.is_contiguous():
+            return None
+        same_storage = weight.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
+        if not same_storage or weight.storage_offset() != first.storage_offset() + rows * first.shape[1]:
+            return None
+        rows += len(weight)
+    return first.as_strided((rows, first.shape[1]), first.stride())
+
+
+def _norm(module: Any) -> Callable[[Tensor | None, Tensor], Tensor]:
+    return partial(glue.add_norm, weight=module.weight, epsilon=module.variance_epsilon)
+
+
+class _Layer:
+    def __init__(self, layer: Any) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self.first_norm, self.second_norm = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
+        self.qkv, self.out = _product(attention.q_proj, attention.k_proj, attention.v_proj), _product(attention.o_proj)
+        self.gate_up, self.down = _product(mlp.gate_proj, mlp.up_proj), _product(mlp.down_proj)
+        self.widths = [attention.q_proj.out_features, attention.k_proj.out_features, attention.v_proj.out_features]
+        self.scale, self.rotates = attention.scaling, getattr(attention, "use_rope", True)
+        heads = self.widths[0] // attention.head_dim, self.widths[1] // attention.head_dim
+        self.rotate = partial(glue.rotate, heads=heads)
+        if hasattr(attention, "q_norm"):
+            norms = attention.q_norm.weight, attention.k_norm.weight
+            self.rotate = partial(self.rotate, norms=norms, epsilon=attention.q_norm.variance_epsilon)
+
+
+class Decoder:
+    """The weights of a model that `fits`, as they are now."""
+
+    def __init__(self, model: Any) -> None:
+        body = model.model
+        self.embed, self.rotary = body.embed_tokens, body.rotary_emb
+        self.layers = [_Layer(layer) for layer in body.layers[: model.config.num_hidden_layers]]
+        self.norm, self.head = _norm(body.norm), _product(model.lm_head)
+        self.head_size = body.layers[0].self_attn.head_dim
+
+    def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """The logits after the last of [sequences, count] tokens."""
+        sequences, count = tokens.shape
+        residual = self.embed(tokens).reshape(sequences * count, -1).clone()
+        cos, sin = (table.contiguous() for table in self.rotary(residual, positions.expand(sequences, count)))
+        x: Any = None
+        for index, layer in enumerate(self.layers):
+            x = layer.qkv(layer.first_norm(x, residual))
+            if layer.rotates:
+                layer.rotate(x, cos, sin)
+            queries, keys, values = x.split_with_sizes(layer.widths, dim=1)
+            x = layer.out(attend(index, queries, keys, values, layer.scale))
+            del queries, keys, values
+            x = layer.down(glue.silu_gate(layer.gate_up(layer.second_norm(x, residual))))
+        if count > 1:
+            x, residual = (rows[count - 1 :: count].contiguous() for rows in (x, residual))
+        return self.head(self.norm(x, residual))

@@ -1,0 +1,156 @@
+"""Runs a model's prompt and then its decode steps, over a cache that stays in place between two captures."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bitfold.decoding.graphs import Recorder
+from bitfold.errors import BitfoldError
+from bitfold.integrations.transformers.generation import checks, lean
+from bitfold.nn.cache import PackedCache, PagedCache
+from bitfold.nn.cache_layers import ORDINARY, Clock, FixedLayer, PagedLayer
+
+# The tokens to reserve at a time. Growing copies the cache and captures again, which takes about as long as 3 steps.
+GROWTH = 256
+
+
+class Steps:
+    """One call of `generate()`. Without a recorder, it runs the same steps uncaptured."""
+
+    def __init__(self, model: Any, kwargs: dict[str, Any], steps: int, recorder: Recorder | None) -> None:
+        self.model, self.recorder, self.steps_left = model, recorder, steps
+        self.key = checks.cache_key(kwargs)
+        self.given = kwargs[self.key]
+        if not self.given.layers:
+            self.given.layers.extend(PagedCache(config=model.config).layers)
+        # Blank, so that a layer's memory is freed as soon as pages take over.
+        self.blanks = [_blank(layer) for layer in self.given.layers]
+        self.cache = self.given
+        if not isinstance(self.given, PackedCache):
+            self.cache = PagedCache()
+            self.cache.layers = self.given.layers
+        self.kwargs = kwargs | {self.key: self.cache}
+        self.decoder = lean.Decoder(model) if lean.fits(model) else None
+        self.clock: Clock | None = None
+        self.length = self.kept = 0  # tokens stored, and those of them that count
+        self.logits: Tensor | None = None
+        self.warm = self.decoder is not None  # other models' kernels may tune themselves on their first run
+
+    def prompt(self, input_ids: Tensor, settings: Any) -> Tensor:
+        mask, positions = self.kwargs.get("attention_mask"), self.kwargs["position_ids"]
+        self.padding = None if mask is None or bool(mask.all()) else mask.bool()
+        self.positions = positions[:, -1:].expand(len(input_ids), 1).clone()
+        self.tokens = input_ids.new_empty(len(input_ids), 1)
+        self.cache._room = positions.shape[1] + min(self.steps_left, GROWTH)
+        if self.decoder and self._is_plain(input_ids, settings):
+            logits = self.decoder(input_ids, positions, self._attend_prompt)
+        else:
+            logits = self.model._prefill(input_ids, settings, self.kwargs).logits[:, -1]
+        self.length = self.kept = max(layer.get_seq_length() for layer in self._layers())
+        return logits
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Queues the step for `tokens`. The next one overwrites its logits, and it counts only after `keep`."""
+        if not self.clock or self.length == self.clock.capacity:
+            self._grow()
+        self.tokens.copy_(tokens[:, None])
+        if self.recorder and self.warm and self.logits is None:
+            self._capture(self.recorder)
+        if self.recorder and self.logits is not None:
+            self.recorder.replay()
+        logits = self._run() if self.logits is None else self.logits
+        self.length, self.steps_left, self.warm = self.length + 1, self.steps_left - 1, True
+        return logits
+
+    def keep(self) -> None:
+        self.kept = self.length
+
+    def close(self, wanted: bool) -> None:
+        """Leaves the caller's cache as transformers would have, if anyone will look at it."""
+        self.logits, self.cache._room = None, 0
+        layers = self.cache.layers
+        for index, layer in enumerate(layers):
+            if not wanted:
+                layers[index] = self.blanks[index]
+            elif isinstance(layer, PagedLayer) and layer.packed:
+                layer.unpin(*((self.length, self.kept) if layer.clock else (layer.length, layer.length)))
+            elif isinstance(layer, PagedLayer | FixedLayer):
+                layers[index] = layer.restore(self.blanks[index], self.kept if layer.clock else layer.length)
+
+    def _layers(self) -> list[Any]:
+        return [layer for layer in self.cache.layers if isinstance(layer, (*ORDINARY, PagedLayer, FixedLayer))]
+
+    def _is_plain(self, input_ids: Tensor, settings: Any) -> bool:
+        """Whether every token of the prompt sees just the prompt up to itself."""
+        count = input_ids.shape[1]
+        return (
+            self.padding is None
+            and self.kwargs.get("inputs_embeds") is None
+            and settings.prefill_chunk_size is None
+            and self.kwargs["position_ids"].shape[1] == count > 0
+            and not any(layer.get_seq_length() or 0 < layer.get_max_length() < count for layer in self._layers())
+        )
+
+    def _grow(self) -> None:
+        self.logits = None
+        capacity = self.length + max(min(self.steps_left, GROWTH), 1)
+        self.clock = Clock(self.tokens.new_full((len(self.tokens),), self.length, dtype=torch.int32), capacity)
+        for index, layer in enumerate(self.cache.layers):
+            if type(layer) in ORDINARY and layer.get_seq_length():
+                layer = self.cache.layers[index] = FixedLayer(layer)
+            if isinstance(layer, PagedLayer | FixedLayer):
+                layer.pin(self.clock, self.length)
+        if self.padding is not None:
+            self.padding = F.pad(self.padding, (0, capacity - self.padding.shape[1]), value=True).contiguous()
+
+    def _capture(self, recorder: Recorder) -> None:
+        try:
+            self.logits = recorder.capture(self._run)
+        except (RuntimeError, BitfoldError) as error:
+            self.recorder = None
+            if not self.decoder and not isinstance(error, torch.OutOfMemoryError):
+                checks.uncapturable.add(self.model)
+            checks.log.warning("Generating without CUDA graphs, as the capture failed: %s", str(error).split("\n")[0])
+
+    def _run(self) -> Tensor:
+        clock = self.clock
+        assert clock
+        clock.lengths.add_(1)
+        self.positions.add_(1)
+        if self.decoder:
+            return self.decoder(self.tokens, self.positions, self._attend)
+        clock.before = clock.lengths[0].long() - 1
+        clock.updated.clear()
+        mask = self.padding
+        inputs = {name: self.kwargs[name] for name in (self.key, "use_cache", "logits_to_keep") if name in self.kwargs}
+        if mask is None:
+            mask = self.tokens.new_ones(len(self.tokens), clock.capacity, dtype=torch.bool)
+        inputs |= {"input_ids": self.tokens, "position_ids": self.positions, "attention_mask": mask}
+        return self.model(**inputs, return_dict=True).logits[:, -1]
+
+    def _heads(self, rows: Tensor) -> Tensor:
+        assert self.decoder
+        size = self.decoder.head_size
+        return rows.view(len(self.tokens), -1, rows.shape[1] // size, size).transpose(1, 2)
+
+    def _attend_prompt(self, index: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        q, k, v = self._heads(queries), self._heads(keys), self._heads(values)
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+        self.cache._page(index, k, v).extend(k, v)
+        return out.transpose(1, 2).reshape(queries.shape)
+
+    def _attend(self, index: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        layer = self.cache.layers[index]
+        layer.pages.store(self._heads(keys), self._heads(values))
+        return layer.pages.attend(queries, scale, self.padding, layer.sliding_window)
+
+
+def _blank(layer: Any) -> Any:
+    if type(layer) not in ORDINARY:
+        return layer
+    blank = copy.copy(layer)
+    blank.keys, blank.values, blank.is_initialized = None, None, False
+    return blank
