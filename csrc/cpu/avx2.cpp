@@ -23,19 +23,16 @@ struct Avx2 {
     return Halves(_mm256_cvtepu8_epi16(load<__m128i>(at)));
   }
 
-  BITFOLD_SIMD_INLINE static Words gather(const u32* words, Words indices) {
-#ifdef HW
-    return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(words), __m256i(indices), 4));
-#else
-    alignas(32) u32 at[8];
-    store(at, indices);
-    asm("" : "+m"(at));
-    __m256i a = _mm256_blend_epi32(_mm256_set1_epi32(words[at[0]]), _mm256_set1_epi32(words[at[1]]), 0x02);
-    __m256i b = _mm256_blend_epi32(_mm256_set1_epi32(words[at[2]]), _mm256_set1_epi32(words[at[3]]), 0x08);
-    __m256i c = _mm256_blend_epi32(_mm256_set1_epi32(words[at[4]]), _mm256_set1_epi32(words[at[5]]), 0x20);
-    __m256i d = _mm256_blend_epi32(_mm256_set1_epi32(words[at[6]]), _mm256_set1_epi32(words[at[7]]), 0x80);
-    return Words(_mm256_blend_epi32(_mm256_blend_epi32(a, b, 0x0C), _mm256_blend_epi32(c, d, 0xC0), 0xF0));
-#endif
+  // Not the gather instruction, which microcode updates have made several times slower on many processors.
+  BITFOLD_SIMD_INLINE static Words gather(const u32* words, const u32* at) {
+    __m256i each[8];
+    BITFOLD_UNROLLED
+    for (int i = 0; i < 8; ++i)
+      each[i] = _mm256_castps_si256(_mm256_broadcast_ss(reinterpret_cast<const float*>(words + at[i])));
+    BITFOLD_UNROLLED
+    for (int i = 0; i < 8; i += 2) each[i] = _mm256_blend_epi32(each[i], each[i + 1], 0xAA);
+    return Words(_mm256_blend_epi32(_mm256_blend_epi32(each[0], each[2], 0xCC),
+                                    _mm256_blend_epi32(each[4], each[6], 0xCC), 0xF0));
   }
 
   BITFOLD_SIMD_INLINE static __m256i pick_bytes(__m256i from, __m128i picks) {

@@ -165,34 +165,38 @@ struct Avx512 {
                                           load<__m512i>(table + 128 * upper + 64));
   }
 
-  // Reads a step's four codes from every chain. Each chain's table indices come back as the bytes of a word.
-  BITFOLD_SIMD_INLINE static void read_codes(const CodeTable& table, Backlog (&backlogs)[4], int steps_left,
-                                             __m512i (&indices)[4]) {
+  // Four vectors of chains: lanes 0 to 15 forward, the same backward, then lanes 16 to 31.
+  struct Walk {
     __m512i windows[4], unread[4];
+    __m512i indices[4];  // each chain's last four table indices, as the bytes of a word
+  };
+
+  BITFOLD_SIMD_INLINE static void read_code(const CodeTable& table, Walk& walk) {
     BITFOLD_UNROLLED
     for (int v = 0; v < 4; ++v) {
-      windows[v] = backlogs[v][0];
-      unread[v] = _mm512_set1_epi32(32);
-      indices[v] = _mm512_setzero_si512();
+      const __m512 converted = _mm512_cvt_roundepu32_ps(walk.windows[v], _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+      const __m512i index = _mm512_srli_epi32(__m512i(converted), 18);
+      const __mmask16 upper = _mm512_test_epi32_mask(__m512i(converted), _mm512_set1_epi32(128 << 18));
+      const __m512i length = _mm512_mask_blend_epi32(upper, look_up(table.lengths, index, 0x1111111111111111, 0),
+                                                     look_up(table.lengths, index, 0x1111111111111111, 1));
+      walk.windows[v] = _mm512_sllv_epi32(walk.windows[v], length);
+      walk.unread[v] = _mm512_sub_epi32(walk.unread[v], length);
+      walk.indices[v] = _mm512_shrdi_epi32(walk.indices[v], index, 8);
     }
+  }
+
+  // Drops what the last step read.
+  BITFOLD_SIMD_INLINE static void advance(Backlog (&backlogs)[4], int steps_left, Walk& walk) {
     BITFOLD_UNROLLED
-    for (int code = 0; code < 4; ++code) {
-      BITFOLD_UNROLLED
-      for (int v = 0; v < 4; ++v) {
-        const __m512i converted = __m512i(_mm512_cvt_roundepu32_ps(windows[v], _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC));
-        const __m512i index = _mm512_srli_epi32(converted, 18);
-        const __mmask16 upper = _mm512_test_epi32_mask(converted, _mm512_set1_epi32(128 << 18));
-        const __m512i length = _mm512_mask_blend_epi32(upper, look_up(table.lengths, index, 0x1111111111111111, 0),
-                                                       look_up(table.lengths, index, 0x1111111111111111, 1));
-        indices[v] = _mm512_shrdi_epi32(indices[v], index, 8);
-        windows[v] = _mm512_sllv_epi32(windows[v], length);
-        unread[v] = _mm512_sub_epi32(unread[v], length);
-      }
-    }
+    for (int v = 0; v < 4; ++v) walk.windows[v] = _mm512_shrdv_epi32(backlogs[v][1], backlogs[v][0], walk.unread[v]);
     for (int n = 0; n < steps_left; ++n) {
       BITFOLD_UNROLLED
-      for (int v = 0; v < 4; ++v) backlogs[v][n] = _mm512_shrdv_epi32(backlogs[v][n + 1], backlogs[v][n], unread[v]);
+      for (int v = 0; v < 4; ++v) {
+        backlogs[v][n] = _mm512_shrdv_epi32(backlogs[v][n + 1], backlogs[v][n], walk.unread[v]);
+      }
     }
+    BITFOLD_UNROLLED
+    for (int v = 0; v < 4; ++v) walk.unread[v] = _mm512_set1_epi32(32);
   }
 
   BITFOLD_SIMD_INLINE static __m512i symbols(const u8* table, __m512i indices) {
@@ -200,36 +204,54 @@ struct Avx512 {
                                   look_up(table, indices, ~0ull, 1));
   }
 
+  // Writes the four rows of lanes `8 * eight` to `8 * eight + 7`.
+  BITFOLD_SIMD_INLINE static void write_rows(const Tile& tile, const u8* plane, const __m512i (&indices)[4], int eight,
+                                             u16* out, i64 stride) {
+    const __m512i picked =
+        _mm512_permutex2var_epi16(indices[eight / 2 * 2], kEightLanes[eight % 2], indices[eight / 2 * 2 + 1]);
+    const __m512i left = symbols(tile.table->left, picked), right = symbols(tile.table->right, picked);
+    BITFOLD_UNROLLED
+    for (int four = 0; four < 2; ++four) {
+      const int lane = 8 * eight + 4 * four, row = pair_row(lane, 0);
+      // Each word has the left exponents of the even and the odd row, then the right ones.
+      const __m512i both = four ? _mm512_unpackhi_epi16(left, right) : _mm512_unpacklo_epi16(left, right);
+      const __m512i exponents = _mm512_add_epi8(both, _mm512_set1_epi16(load<short>(tile.row_bytes + row)));
+      store_rows(plane + 16 * lane, _mm512_slli_epi32(exponents, 7), _mm512_srli_epi32(exponents, 1),
+                 out + row * stride, stride);
+    }
+  }
+
+  // Each code waits for the one before it, so the rows of a step are written while the next step's codes are read.
   BITFOLD_SIMD static void coded_compact(const Tile tile, u16* out, i64 stride) {
     alignas(64) int starts[kLanes + 1];
     read_starts(tile, starts);
-    Backlog backlogs[4];  // lanes 0 to 15 forward, the same backward, then lanes 16 to 31
+    Backlog backlogs[4];
     for (int half = 0; half < 2; ++half) {
       open_chains<false>(tile.side + kSideHeadWords, starts + 16 * half, backlogs[2 * half]);
       open_chains<true>(tile.side + kSideHeadWords, starts + 16 * half + 1, backlogs[2 * half + 1]);
     }
-    for (int step = 0; step < tile.steps; ++step, out += kStepCols) {
-      const u8* plane = tile.plane + step * kLowPlaneBytes;
+    Walk walk{};
+    BITFOLD_UNROLLED
+    for (int v = 0; v < 4; ++v) {
+      walk.windows[v] = backlogs[v][0];
+      walk.unread[v] = _mm512_set1_epi32(32);
+    }
+    for (int code = 0; code < 4; ++code) read_code(*tile.table, walk);
+    const u8* plane = tile.plane;
+    for (int left = tile.steps - 1;; --left, plane += kLowPlaneBytes, out += kStepCols) {
       prefetch_ahead<kLowPlaneBytes>(plane);
-      prefetch_ahead<192>(tile.side + step * 48);
-      __m512i indices[4];
-      read_codes(*tile.table, backlogs, tile.steps - 1 - step, indices);
+      prefetch_ahead<192>(tile.side + (tile.steps - 1 - left) * 48);
+      if (left == 0) break;
+      const __m512i indices[4] = {walk.indices[0], walk.indices[1], walk.indices[2], walk.indices[3]};
+      advance(backlogs, left, walk);
       BITFOLD_UNROLLED
-      for (int eight = 0; eight < 4; ++eight) {
-        const __m512i picked =
-            _mm512_permutex2var_epi16(indices[eight / 2 * 2], kEightLanes[eight % 2], indices[eight / 2 * 2 + 1]);
-        const __m512i left = symbols(tile.table->left, picked), right = symbols(tile.table->right, picked);
-        BITFOLD_UNROLLED
-        for (int four = 0; four < 2; ++four) {
-          const int lane = 8 * eight + 4 * four, row = pair_row(lane, 0);
-          // Each word has the left exponents of the even and the odd row, then the right ones.
-          const __m512i both = four ? _mm512_unpackhi_epi16(left, right) : _mm512_unpacklo_epi16(left, right);
-          const __m512i exponents = _mm512_add_epi8(both, _mm512_set1_epi16(load<short>(tile.row_bytes + row)));
-          store_rows(plane + 16 * lane, _mm512_slli_epi32(exponents, 7), _mm512_srli_epi32(exponents, 1),
-                     out + row * stride, stride);
-        }
+      for (int i = 0; i < 4; ++i) {
+        read_code(*tile.table, walk);
+        write_rows(tile, plane, indices, i, out, stride);
       }
     }
+    BITFOLD_UNROLLED
+    for (int i = 0; i < 4; ++i) write_rows(tile, plane, walk.indices, i, out, stride);
   }
 
   BITFOLD_SIMD static void fold(const Partials& partials, float* sums) {

@@ -20,7 +20,7 @@ struct Neon {
   static Floats multiply_add(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
   static Floats to_floats(Words words) { return vcvtq_f32_u32(words); }
   static Halves widen_bytes(const u8* at) { return vmovl_u8(vld1_u8(at)); }
-  static Words gather(const u32* words, Words at) {
+  static Words gather(const u32* words, const u32* at) {
     return Words{words[at[0]], words[at[1]], words[at[2]], words[at[3]]};
   }
 

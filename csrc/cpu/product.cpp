@@ -12,7 +12,7 @@ namespace {
 
 // A panel is the strips that are decoded together, a chunk at a time, for a block of tokens. It stays in the second
 // level of cache while groups of tokens pass through the first.
-constexpr int kPanelStrips = 4;
+constexpr int kPanelStrips = 8;
 constexpr int kBlockTokens = 64 * kGroupTokens;
 constexpr int kPanelStride = kChunkCols + kStepCols;  // keeps rows out of each other's cache sets
 constexpr int kLeastPairedTokens = 3;                 // with fewer, checking the weights costs what pairs save
