@@ -32,7 +32,7 @@ def valid_packs():
             yield f"{name}-limits-flags{flags}", forge(layout, 32, 288, flags, flags, styles)
         yield f"{name}-padded", forge(layout, 17, 35, all_flags[-1], 5, ["raw", "full"])
         yield f"{name}-1x1", forge(layout, 1, 1, 0, 6)
-        yield f"{name}-most-patches", forge(layout, 16, 96, 0, 8, ["full"], finite=True)
+        yield f"{name}-most-patches", forge(layout, 16, 128, 0, 8, ["full"], finite=True)
         yield f"{name}-every-raw", forge(layout, 16, 96, 0, 7, ["raw"], finite=True)
 
 
