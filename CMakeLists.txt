@@ -27,7 +27,7 @@ add_library(bitfold::bitfold ALIAS bitfold)
 target_include_directories(bitfold
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
   PRIVATE csrc)
-target_link_libraries(bitfold PRIVATE Threads::Threads)
+target_link_libraries(bitfold PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(bitfold PROPERTIES
   CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON

@@ -194,8 +194,6 @@ def library() -> ctypes.CDLL:
     try:
         loaded = ctypes.CDLL(str(path))
         for name, (result, arguments) in SIGNATURES.items():
-            if not hasattr(loaded, f"bitfold_{name}"):
-                continue
             function = getattr(loaded, f"bitfold_{name}")
             function.restype, function.argtypes = result, arguments
     except (OSError, AttributeError) as error:
