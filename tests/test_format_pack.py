@@ -100,6 +100,12 @@ def test_structured_values_are_well_compressed(kind):
         assert pack.flags == flags & allowed
 
 
+def test_pruned_row_of_a_scale_that_the_sample_missed_is_coded():
+    bits = samples.make("pruned", 1024, 1024)
+    bits[1] = samples.to_bits(2 * samples.to_floats(bits[1]))
+    assert max(tile.patches.size for tile in reference.Pack(packing.pack(bits, "compact")).tiles) < 20
+
+
 @every_layout
 def test_large_incompressible_matrix_keeps_its_tiles(layout):
     pack = check_round_trip(samples.make("every_pattern_shuffled", 256, 1024), layout)

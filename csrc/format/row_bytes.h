@@ -18,8 +18,10 @@ BITFOLD_HD int mean_level(u64 sum, u64 count) { return count ? int((kLevelUnit *
 // Rows whose levels round to the same point of this grid share a centre.
 struct Grid {
   int phase, period;  // in levels
+  int lowest = 0, highest = 1 << 16;
 
   BITFOLD_HD int nearest(int level) const {
+    level = level < lowest ? lowest : level > highest ? highest : level;
     return phase + (level - phase + period + period / 2) / period * period - period;
   }
 };

@@ -56,6 +56,14 @@ Grid fit_grid(const std::vector<int>& levels, int period) {
   return best;
 }
 
+// Allows no centre beyond those of the sample, since a row with one would find no code for its zeros.
+void confine(Grid& grid, const std::vector<int>& levels) {
+  std::swap(grid.lowest, grid.highest);
+  for (const int level : levels) {
+    if (level != kNoLevel) grid.lowest = std::min(grid.lowest, level), grid.highest = std::max(grid.highest, level);
+  }
+}
+
 // Each column's distance from the commonest scale. Empty if so few differ that shifts cannot pay.
 std::vector<u8> column_shifts(const Sample& sample, const std::vector<int>& row_levels) {
   constexpr int kBias = 256 * kLevelUnit;  // keeps levels positive
@@ -124,6 +132,7 @@ Trial try_compact(const Sample& sample, const std::vector<int>& levels, const u8
       symbols.push_back(u16(u8(left - centres[row]) | u8(right - centres[row]) << 8));
       zeros += (left == 0 || right == 0) && levels[row] != kNoLevel;
     });
+    if (8 * zeros > symbols.size()) confine(findings.grid, levels);
     const Rates rates = build_pair_code(symbols, findings.code);
     const i64 cost =
         rates.bits + 32 * rates.patches > kMostBits ? 3 * kMostBits : rates.bits + kPatchPrice * rates.patches;
