@@ -107,7 +107,9 @@ def linears(weight: Tensor, copies: int) -> list[Callable[[Tensor], Tensor]]:
 
     def call(module: torch.nn.Module, x: Tensor) -> Tensor:
         # Left alone, it launches on cupy's default stream, which a CUDA graph would not capture.
-        with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+        stream = torch.cuda.current_stream()
+        by_protocol = hasattr(cupy.cuda.Stream, "from_external") and hasattr(stream, "__cuda_stream__")
+        with cupy.cuda.Stream.from_external(stream) if by_protocol else cupy.cuda.ExternalStream(stream.cuda_stream):
             return module(x)
 
     calls: list[Callable[[Tensor], Tensor]] = []
