@@ -58,7 +58,7 @@ uint16_t weight(Kind kind, int64_t row, int64_t col) {
   int scale = -4 - row % 3;
   if (kind == kScaledColumns) scale += col * 7 % 23;
   if ((kind == kOutliers && next_random() % 80 == 0) || (kind == kWideRows && row / 16 == 1)) {
-    scale -= next_random() % 90;
+    scale -= next_random() % (kind == kOutliers ? 30 : 90);
   }
   return narrow(std::ldexp(bell(), scale));
 }
@@ -109,6 +109,7 @@ uint16_t ordered_sum(const uint16_t* w, const uint16_t* x, int64_t cols, const u
 Values activations(Kind kind, int64_t count) {
   Values x(count);
   for (uint16_t& value : x) value = narrow(kind < kSubnormal ? bell() : next_random() % 2 ? 1 : -1);
+  if (kind == kOutliers) x[next_random() % count] = narrow(0x1p-60f);  // too small for kernels that multiply pairs
   return x;
 }
 
@@ -133,8 +134,12 @@ void check_product(const bitfold_matrix& m, const Values& weights, Kind kind, in
                    const bitfold_context& context) {
   const int64_t x_stride = m.cols + 3, y_stride = m.rows + 1;
   Values x = activations(kind, tokens * x_stride - 3), y(tokens * y_stride, kUntouched), wanted = y;
-  const Values biases = activations(kind, m.rows);
-  const uint16_t* bias = tokens % 2 ? nullptr : biases.data();
+  // It cancels the first token's leading bits, which lays bare the last ones, where the order of sums shows.
+  Values biases(m.rows);
+  for (int64_t row = 0; row < m.rows; ++row) {
+    biases[row] = ordered_sum(&weights[row * m.cols], x.data(), m.cols, nullptr) ^ 0x8000;
+  }
+  const uint16_t* bias = next_random() % 3 == 0 ? nullptr : biases.data();
   for (int t = 0; t < tokens; ++t) {
     if (t > 0) std::fill_n(&x[t * x_stride - 3], 3, kNan);
     for (int64_t row = 0; row < m.rows; ++row) {

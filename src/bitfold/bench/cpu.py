@@ -1,0 +1,134 @@
+"""Times the CPU's products beside torch's, and its packing and unpacking."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bitfold import _lib, _native
+from bitfold.bench import timing
+from bitfold.bench.weights import DEFAULT_SOURCE, WeightPool
+from bitfold.errors import ArgumentError, OutOfMemoryError
+from bitfold.tensor import PackedTensor, linear, pack
+
+TOKENS = (1, 4, 17, 64, 300, 4096)
+METHOD = (
+    "A {} x {} matrix of real MLP weights from {}, in {} copies that are used in turn so that none is in the cache. "
+    "Engines take turns, and each keeps its best of {} batches of at least {:g} s. Speedup is the time of torch's bf16 "
+    "F.linear over the engine's, with the same threads. Rates count bf16 bytes; unpacking writes to existing memory."
+)
+_LAYOUTS = ("compact", "fast")
+_BATCH_SECONDS = 0.02
+_LEAST_COLD_BYTES = 1 << 28
+_MOST_COPIES = 1024
+
+_Timed = dict[tuple[str, str], Sequence[timing.Call]]  # (operation, engine): a call for each copy
+
+
+def _cold_bytes() -> int:
+    """Three times the last level of cache, counting each of the processor's separate parts of it."""
+    caches = {}
+    for cache in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index3"):
+        try:
+            caches[(cache / "shared_cpu_list").read_text()] = int((cache / "size").read_text().rstrip("K\n")) << 10
+        except (OSError, ValueError):
+            continue
+    return max(_LEAST_COLD_BYTES, 3 * sum(caches.values()))
+
+
+def _batch_seconds(calls: Iterator[timing.Call]) -> float:
+    """Seconds a call."""
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < _BATCH_SECONDS or not count:
+        next(calls)()
+        count += 1
+    return elapsed / count
+
+
+def _best_seconds(timed: _Timed, repeats: int) -> dict[tuple[str, str], float]:
+    turns = {name: cycle(calls) for name, calls in timed.items()}
+    rounds = [{name: _batch_seconds(calls) for name, calls in turns.items()} for _ in range(repeats)]
+    return {name: min(times[name] for times in rounds) for name in timed}
+
+
+def _products(dense: Sequence[Tensor], packs: Mapping[str, Sequence[PackedTensor]], tokens: int) -> _Timed:
+    x = torch.randn(tokens, dense[0].shape[1], generator=torch.Generator().manual_seed(0)).bfloat16()
+    timed: _Timed = {("product", "bf16"): [partial(F.linear, x, weights) for weights in dense]}
+    return timed | {("product", layout): [partial(linear, x, each) for each in packs[layout]] for layout in packs}
+
+
+def _conversions(dense: Sequence[Tensor], packs: Mapping[str, Sequence[PackedTensor]]) -> _Timed:
+    timed: _Timed = {}
+    context = _native.context(_lib.HOST)
+    for layout, copies in packs.items():
+        timed["pack", layout] = [partial(pack, weights, layout) for weights in dense]
+        # Each copy gets its own values back. A fresh tensor would time the system's page faults instead.
+        timed["unpack", layout] = [
+            partial(_lib.unpack, _lib.validate(each.blob.data_ptr(), each.nbytes), 0, len(out), out.data_ptr(), context)
+            for each, out in zip(copies, dense, strict=True)
+        ]
+    return timed
+
+
+def _rows(timed: _Timed, tokens: int | None, bf16_bytes: int, repeats: int) -> Iterator[dict[str, Any]]:
+    best = _best_seconds(timed, repeats)
+    for (operation, engine), seconds in best.items():
+        yield {
+            "operation": operation,
+            "threads": torch.get_num_threads(),
+            "tokens": tokens,
+            "engine": engine,
+            "microseconds": 1e6 * seconds,
+            "speedup": best["product", "bf16"] / seconds if tokens else None,
+            "gigabytes_per_second": bf16_bytes / seconds / 1e9,
+        }
+
+
+def run(
+    tokens: Sequence[int] = TOKENS,
+    threads: Sequence[int] | None = None,
+    shape: tuple[int, int] = (4096, 4096),
+    source: str = DEFAULT_SOURCE,
+    repeats: int = 7,
+    on_row: Callable[[dict[str, Any]], object] | None = None,
+) -> dict[str, Any]:
+    """`threads` defaults to one, and as many as torch uses. `on_row` sees each row as soon as it is measured."""
+    usual_threads = torch.get_num_threads()
+    threads = threads or sorted({1, usual_threads})
+    if min(*tokens, *threads, *shape, repeats) < 1:
+        raise ArgumentError("Token counts, threads, repeats and both sides of the shape must be at least 1.")
+    bf16_bytes = 2 * math.prod(shape)
+    copies = math.ceil(1.5 * _cold_bytes() / bf16_bytes)  # so that even the smallest layout reaches it
+    if copies > _MOST_COPIES:
+        raise ArgumentError(f"A {shape[0]} x {shape[1]} matrix is too small to time from memory. Give a larger shape.")
+    if (needed := 3 * copies * bf16_bytes) > _native.free_bytes(torch.device("cpu")):
+        raise OutOfMemoryError(f"This benchmark needs {needed / 1e9:.1f} GB of memory. Free some, or shrink the shape.")
+    weights = WeightPool(source, "cpu").matrix(*shape)
+    dense = [weights.clone() for _ in range(copies)]
+    packs = {layout: [pack(each, layout) for each in dense] for layout in _LAYOUTS}
+
+    rows = []
+    try:
+        for count in threads:
+            torch.set_num_threads(count)
+            for length in (*tokens, None):
+                timed = _products(dense, packs, length) if length else _conversions(dense, packs)
+                for row in _rows(timed, length, bf16_bytes, repeats):
+                    rows.append(row)
+                    if on_row:
+                        on_row(row)
+    finally:
+        torch.set_num_threads(usual_threads)
+    return {
+        "kind": "cpu",
+        "machine": timing.machine() | {"kernels": _lib.cpu_kernels()},
+        "method": METHOD.format(*shape, source, copies, repeats, _BATCH_SECONDS),
+        "rows": rows,
+    }
