@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from bitfold.checkpoint.files import read_json
-from bitfold.checkpoint.finding import locate
+from bitfold.checkpoint.finding import locate, resolve
 from bitfold.checkpoint.guard import CONFIG, is_for_diffusers
 from bitfold.checkpoint.selection import PIPELINE_INDEX
 from bitfold.errors import ArgumentError
@@ -23,9 +23,16 @@ def _is_diffusers_class(kind: object) -> bool:
 
 
 def _is_diffusers_checkpoint(name: str | os.PathLike[str], options: dict[str, Any]) -> bool:
-    folder, file = locate(name, **{key: options[key] for key in _WHERE if key in options})
+    where = {key: options[key] for key in _WHERE if key in options}
+    folder, file = locate(name, **where)
     if folder.has(CONFIG) and is_for_diffusers(read_json(folder.path(CONFIG))):
         return True
+    if file and not folder.has(CONFIG) and "config" not in options and folder.has(file):
+        resolve(name, download=False, **where)  # a fault in the file itself comes first
+        raise ArgumentError(
+            f"{name} has no {CONFIG} beside it, so the model that it belongs to is unknown. "
+            "Add one, or for a diffusers checkpoint give its model_class."
+        )
     return not file and folder.has(PIPELINE_INDEX)
 
 

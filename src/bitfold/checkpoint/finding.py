@@ -153,10 +153,13 @@ class _Opener:
     def _packed(self, folder: Folder, manifest: Manifest, nested: bool) -> Checkpoint:
         if nested and manifest.components:
             raise CheckpointError(f"The component {folder.label} has components of its own. {FETCH_AGAIN}")
+        # A tokenizer is often saved into the folder afterwards.
+        added = [name for name in folder.listing() if selection.is_companion(name) and name != MANIFEST]
+        files = list(dict.fromkeys([*manifest.files, *(name for name in added if name not in manifest.weights)]))
         if self._download:
-            folder.fetch([*manifest.weights, *manifest.files])
+            folder.fetch([*manifest.weights, *files])
         shards = [_packed_shard(folder, name, file) for name, file in manifest.weights.items()]
-        checkpoint = Checkpoint(folder, _config(folder), shards, list(manifest.files), manifest=manifest)
+        checkpoint = Checkpoint(folder, _config(folder), shards, files, manifest=manifest)
         for name in manifest.components:
             child = folder.child(name)
             checkpoint.components[name] = self._packed(child, read_manifest(child.path(MANIFEST)), nested=True)

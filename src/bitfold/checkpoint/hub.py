@@ -107,7 +107,7 @@ class HubFolder(Folder):
             return super().header(name)
         repository = self._repository
         with self._explained():
-            remote = hub.parse_safetensors_file_metadata(
+            remote = hub.HfApi().parse_safetensors_file_metadata(
                 repository.id, self._prefix + name, revision=repository.revision, token=repository.token
             )
         fields = {tensor: vars(info) for tensor, info in remote.tensors.items()}
@@ -130,7 +130,7 @@ def open_repository(repository: Repository, local_files_only: bool) -> Folder:
         )
     else:
         try:
-            info = hub.model_info(
+            info = hub.HfApi().model_info(
                 repository.id, revision=repository.revision, token=repository.token, timeout=_LIST_TIMEOUT_SECONDS
             )
             names = {sibling.rfilename for sibling in info.siblings or ()}

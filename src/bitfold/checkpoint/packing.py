@@ -116,8 +116,13 @@ def _restore_files(part: Checkpoint, folder: Path) -> list[str]:
             notes.append(f"{path} is missing" + ("." if replaced else ", so it is missing from the output too."))
             continue
         digest = hash_file(path, copy_to=None if replaced else folder / restored)
-        if part.manifest and digest != part.manifest.files[name]:
+        # A file that was added after packing has no hash, and passes unless it is a link out of the Hub's cache.
+        foreign = path.is_symlink() and path.resolve().parent.name != "blobs"
+        if part.manifest and digest != part.manifest.files.get(name, None if foreign else digest):
             outcome = "the output has the source's" if replaced else "it was copied as it is now"
+            if foreign and not replaced:  # It could lead to any of the user's files.
+                (folder / restored).unlink()
+                outcome = "being a link, it was left out"
             notes.append(f"{path} has changed since it was packed; {outcome}.")
     return notes
 

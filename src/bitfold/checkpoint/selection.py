@@ -51,7 +51,7 @@ def named(folder: Folder, name: str) -> Selection:
     return _indexed(folder, name) if name.endswith(".json") else Selection([name])
 
 
-def _usual_names(variant: str | None) -> Iterator[str]:
+def usual_names(variant: str | None) -> Iterator[str]:
     tag = f".{variant}" if variant else ""
     for stem in _STEMS:
         yield f"{stem}.safetensors.index{tag}.json"
@@ -62,7 +62,7 @@ def _usual_names(variant: str | None) -> Iterator[str]:
 
 def usual(folder: Folder, variant: str | None) -> Selection | None:
     """The weights under the names that transformers and diffusers give them."""
-    return next((named(folder, name) for name in _usual_names(variant) if folder.has(name)), None)
+    return next((named(folder, name) for name in usual_names(variant) if folder.has(name)), None)
 
 
 def _whole_set_of_shards(folder: Folder, files: list[str]) -> bool:

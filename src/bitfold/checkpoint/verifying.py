@@ -1,21 +1,19 @@
 """Checking a packed folder against its own hashes, and against its source."""
 
-import re
 from collections.abc import Iterator
 
 from bitfold.checkpoint import codec
 from bitfold.checkpoint.files import FETCH_AGAIN, hash_file
 from bitfold.checkpoint.model import Checkpoint, TensorInfo
 from bitfold.checkpoint.packing import Progress, no_progress, require_packed
+from bitfold.checkpoint.selection import usual_names
 from bitfold.errors import BitfoldError, OutOfMemoryError
 
-_VARIANT = re.compile(r"(?:diffusion_pytorch_)?model(?:-\d+-of-\d+)?\.(\w+)(?:-\d+-of-\d+)?\.safetensors")
 
-
-def variant_of(packed: Checkpoint) -> str | None:
-    """The variant that a folder was packed from, going by its files' names."""
-    matches = (_VARIANT.fullmatch(name) for _, part in packed.walk() for name in part.shards)
-    return next((match[1] for match in matches if match), None)
+def variant_of(checkpoint: Checkpoint) -> str | None:
+    """The variant that a checkpoint is, or was packed from, going by the names of its files."""
+    names = (name for _, part in checkpoint.walk() for name in (*part.shards, *part.files))
+    return next((tag for name in names for tag in name.split(".") if name in usual_names(tag)), None)
 
 
 def _own_faults(part: Checkpoint, advance: Progress) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """A conversation with a packed model, for `bitfold run`."""
 
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +64,8 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 class Chat:
     def __init__(self, checkpoint: Checkpoint, max_new_tokens: int, temperature: float, packed_cache: bool) -> None:
+        # The libraries' advice is for programmers.
+        warnings.simplefilter("ignore", FutureWarning)
         transformers.logging.set_verbosity_error()
         if not err.is_terminal:
             transformers.logging.disable_progress_bar()

@@ -9,6 +9,6 @@ if not find_spec("diffusers"):
 
 from bitfold.integrations.diffusers.loading import load
 from bitfold.integrations.diffusers.models import Settings
-from bitfold.integrations.diffusers.saving import save
+from bitfold.integrations.diffusers.saving import after_compress, save
 
-__all__ = ["Settings", "load", "save"]
+__all__ = ["Settings", "after_compress", "load", "save"]

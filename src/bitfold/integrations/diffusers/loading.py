@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
 import transformers
+from diffusers.utils.import_utils import is_diffusers_version
 from torch import nn
 
-import diffusers
 from bitfold import _native, tensor
 from bitfold.checkpoint import Checkpoint, CheckpointError, packing, resolve
 from bitfold.checkpoint.files import read_json
@@ -28,6 +29,8 @@ log = logging.getLogger("bitfold")
 LoadEncoder = Callable[..., Any]
 
 _WHERE = ("revision", "variant", "subfolder", "token", "cache_dir", "local_files_only")
+# Older releases of diffusers would ignore the newer name, and load in fp32.
+_BF16 = {"dtype" if is_diffusers_version(">=", "0.43") else "torch_dtype": torch.bfloat16}
 _UNSUPPORTED = ("quantization_config", "device_map", "max_memory")
 
 
@@ -55,7 +58,7 @@ def _load_part(part: Checkpoint, kind: Any, settings: Settings, load_encoder: Lo
         return load_model(part, kind, settings)
     dtype = torch.bfloat16 if settings.cast else main_dtype(part)
     if dtype == torch.bfloat16 and kind.__module__.startswith("transformers."):
-        options = {"dtype": dtype if settings.cast else None, "architectures": [kind.__name__]}
+        options = {"dtype": dtype if settings.cast else None, "model_class": kind}
         how = settings.device, settings.layout, settings.exact, settings.merge, settings.verify
         return load_encoder(part.folder, *how, variant=variant_of(part), **options)
     # An encoder with nothing to pack, or one of diffusers' own, such as a safety checker.
@@ -103,7 +106,7 @@ def _load_single_file(checkpoint: Checkpoint, kind: Any, settings: Settings, opt
         )
     if issubclass(kind, diffusers.ModelMixin):
         weights = dict(checkpoint.stream(decode=True, verify=settings.verify))
-        model = kind.from_single_file(weights, torch_dtype=torch.bfloat16, **options)
+        model = kind.from_single_file(weights, **_BF16, **options)
         del weights
         _fill_from_host(model, settings)
         return model
@@ -114,7 +117,7 @@ def _load_single_file(checkpoint: Checkpoint, kind: Any, settings: Settings, opt
         path = Path(folder, "model.safetensors") if checkpoint.packed else checkpoint.path(*checkpoint.shards)
         if checkpoint.packed:
             packing.unpack(checkpoint, path)
-        pipeline = kind.from_single_file(str(path), torch_dtype=torch.bfloat16, **options)
+        pipeline = kind.from_single_file(str(path), **_BF16, **options)
     for name, part in pipeline.components.items():
         if isinstance(part, nn.Module) and name not in options:
             _fill_from_host(part, settings)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from bitfold.checkpoint import Checkpoint, CheckpointError
 from bitfold.checkpoint.header import DTYPES
+from bitfold.integrations.diffusers.saving import after_compress
 from bitfold.nn import mixed, packing
 from bitfold.tensor import PackedTensor
 
@@ -71,6 +72,7 @@ def fill(model: nn.Module, read: Callable[[packing.Slot], Tensor], settings: Set
         for name, buffer in module.named_buffers(recurse=False):
             module._buffers[name] = buffer.to(device)
     packing.adopt_layers(model)
+    after_compress(model)
 
 
 class _Weights:
