@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -22,14 +23,15 @@ DETAILS = {"return_dict_in_generate": True, "output_logits": True}
 @pytest.fixture
 def calls(monkeypatch, device):
     """Counts steps, replays and uses of the fused attention."""
-    counts = {"step": 0, "replay": 0, "attend": 0}
-    for owner, name in ((steps.Steps, "step"), (torch.cuda.CUDAGraph, "replay"), (Pages, "attend")):
+    counts = Counter()
 
-        def counted(*args, name=name, original=getattr(owner, name)):
-            counts[name] += 1
-            return original(*args)
+    def count(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: counts.update([name]) or original(*args))
 
-        monkeypatch.setattr(owner, name, counted)
+    count(steps.Steps, "step")
+    count(torch.cuda.CUDAGraph, "replay")
+    count(Pages, "attend")
     monkeypatch.setattr(steps, "GROWTH", 19)
     monkeypatch.setattr(checks, "runs_on", lambda _: True)
     return counts
@@ -187,6 +189,7 @@ def test_a_failed_capture_costs_only_speed():
 def test_memory_is_flat_and_follows_the_tokens_made():
     model, held = bitfold.compress(decoder("llama", "cuda")), []
     stop = [lambda ids, scores: torch.full((2,), ids.shape[1] == 20, device="cuda")]
+    gc.collect()
     for _ in range(12):
         torch.cuda.reset_peak_memory_stats()
         model.generate(**prompts("cuda"), max_new_tokens=1_000_000, stopping_criteria=stop)

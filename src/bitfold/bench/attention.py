@@ -51,7 +51,7 @@ def _by_torch(queries: Tensor, caches: list[list[Tensor]]) -> dict[str, float]:
     for name, backend in _BACKENDS.items():
         for form, heads in (("", _HEADS), (", folded", _KV_HEADS)):
             query = queries.view(len(queries), heads, -1, _SIZE)
-            calls = [partial(F.scaled_dot_product_attention, query, *kv, enable_gqa=not form) for kv in caches]
+            calls = [partial(F.scaled_dot_product_attention, query, k, v, enable_gqa=not form) for k, v in caches]
             with sdpa_kernel(backend), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 try:
@@ -64,8 +64,8 @@ def _by_torch(queries: Tensor, caches: list[list[Tensor]]) -> dict[str, float]:
 
 def _by_pages(queries: Tensor, caches: list[list[Tensor]], packed: bool) -> tuple[float, int]:
     before, layers = torch.cuda.memory_allocated(), [Pages(keys, packed) for keys, _ in caches]
-    for pages, states in zip(layers, caches, strict=True):
-        pages.append(*states)
+    for pages, (keys, values) in zip(layers, caches, strict=True):
+        pages.append(keys, values)
     held = (torch.cuda.memory_allocated() - before) // len(layers)
     return _time([partial(pages.attend, queries, _SIZE**-0.5) for pages in layers]), held
 

@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,14 @@ from torch import Tensor
 GENERATOR_LOCK = threading.Lock()
 _LARGEST_POOL_KEPT = 256 << 20
 _idle: defaultdict[int, list["Recorder"]] = defaultdict(list)
+
+
+class ScalarsOnDevice(torch.overrides.TorchFunctionMode):
+    """`torch.tensor(0.0, device="cuda")` copies from the host, which cannot be captured. This makes it a fill."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        scalar = func is torch.tensor and len(args) == 1 and type(args[0]) in (bool, int, float)
+        return torch.full((), *args, **kwargs or {}) if scalar else func(*args, **kwargs or {})
 
 
 class Recorder:

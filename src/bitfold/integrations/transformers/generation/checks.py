@@ -76,16 +76,16 @@ def _call_obstacle(model: Any, input_ids: Tensor, kwargs: dict[str, Any]) -> str
 def _module_obstacle(model: nn.Module, device: torch.device) -> str | None:
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return "there are global hooks"
-    for module in model.modules():
+    for module in lean.modules_of(model):
         state = vars(module)
         hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        if any(getattr(hook, "__module__", None) not in _HARMLESS_HOOKS for hook in hooks):
+        if hooks and any(getattr(hook, "__module__", None) not in _HARMLESS_HOOKS for hook in hooks):
             return "a module has hooks"
         if "forward" in state or state.get("_compiled_call_impl"):
             return "a module is offloaded, compiled or patched"
         if module.training and state.get("gradient_checkpointing"):
             return "the model is being trained"
-        if any(kind in str(state.get("rope_type", "")) for kind in ("dynamic", "longrope")):
+        if "rope_type" in state and any(kind in str(state["rope_type"]) for kind in ("dynamic", "longrope")):
             return "the rotary embedding changes with the length"
         for parameter in module._parameters.values():
             if getattr(parameter, "exact", False):

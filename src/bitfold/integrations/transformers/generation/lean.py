@@ -23,6 +23,14 @@ Product = Callable[[Tensor], Tensor]
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
 
+def modules_of(model: nn.Module) -> list[Any]:
+    """`model.modules()` without naming each, which would take a step's time on every call of `generate()`."""
+    found = [model]
+    for module in found:
+        found += [child for child in module._modules.values() if child is not None]
+    return found
+
+
 def fits(model: Any) -> bool:
     """Whether every module is exactly one that `Decoder` stands in for. Hooks are for the caller to rule out."""
     family, config = model.config.model_type, model.config
@@ -30,35 +38,32 @@ def fits(model: Any) -> bool:
         return False
     home = f"transformers.models.{family}.modeling_{family}"
     known = {(home, _FAMILIES[family] + part) for part in _PARTS} | {("transformers.activations", "SiLUActivation")}
-    kinds: set[Any] = {type(module) for module in model.modules()}
+    modules = modules_of(model)
+    kinds: set[Any] = set(map(type, modules))
     kinds -= {nn.ModuleList, nn.Linear, PackedLinear, nn.SiLU, type(model.get_input_embeddings())}
     if not all(
         (kind.__module__, kind.__name__) in known and kind.forward.__module__ == kind.__module__ for kind in kinds
     ):
         return False
-    for parameter in model.parameters():
+    for parameter in (p for module in modules for p in module._parameters.values() if p is not None):
         if parameter.dtype != torch.bfloat16:
             return False
         if parameter.dim() == 1 and (type(parameter) is not nn.Parameter or parameter.stride(0) != 1):
             return False
-    body = model.model
-    layers = body.layers[: config.num_hidden_layers]
-    norms = [body.norm, *(norm for layer in layers for norm in (layer.input_layernorm, layer.post_attention_layernorm))]
-    return (
-        all(norm.weight.data_ptr() % 16 == 0 and norm.weight.shape == (config.hidden_size,) for norm in norms)
-        and config.hidden_size % 8 == 0
-        and config.hidden_size <= _WIDEST
-        and 2 * body.rotary_emb.inv_freq.numel() in HEAD_SIZES
-        and all(_layer_fits(layer, index, body) for index, layer in enumerate(layers))
-    )
+    body, width = model.model, config.hidden_size
+    size = 2 * body.rotary_emb.inv_freq.numel()
+    if width % 8 or width > _WIDEST or size not in HEAD_SIZES or body.norm.weight.data_ptr() % 16:
+        return False
+    return all(_layer_fits(layer, index, size) for index, layer in enumerate(body.layers))
 
 
-def _layer_fits(layer: Any, index: int, body: Any) -> bool:
+def _layer_fits(layer: Any, index: int, head_size: int) -> bool:
     attention = layer.self_attn
     return bool(
         attention.layer_idx == index
-        and attention.head_dim == 2 * body.rotary_emb.inv_freq.numel()
+        and attention.head_dim == head_size
         and layer.mlp.down_proj.in_features % 8 == 0
+        and all(norm.weight.data_ptr() % 16 == 0 for norm in (layer.input_layernorm, layer.post_attention_layernorm))
         and not (attention.training and attention.attention_dropout)
     )
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bitfold.decoding.graphs import Recorder
+from bitfold.decoding.graphs import Recorder, ScalarsOnDevice
 from bitfold.errors import BitfoldError
 from bitfold.integrations.transformers.generation import checks, lean
 from bitfold.nn.cache import PackedCache, PagedCache
@@ -129,7 +129,8 @@ class Steps:
         if mask is None:
             mask = self.tokens.new_ones(len(self.tokens), clock.capacity, dtype=torch.bool)
         inputs |= {"input_ids": self.tokens, "position_ids": self.positions, "attention_mask": mask}
-        return self.model(**inputs, return_dict=True).logits[:, -1]
+        with ScalarsOnDevice():
+            return self.model(**inputs, return_dict=True).logits[:, -1]
 
     def _heads(self, rows: Tensor) -> Tensor:
         assert self.decoder
