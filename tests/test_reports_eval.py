@@ -124,7 +124,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path):
         ("q.jsonl", '\ufeff{"question": "One, two?", "choices": [1, 2], "answer": 1}\r\n\r\n'),
         ("q.json", '[\n{"Question": "One, two?",\n"choices": ["1", "2"], "answer": "b"}]'),
         ("q.csv", '"One, two?",1,2,B\n'),
-        ("q.csv", "My quiz\n\nanswer;question;A;B;C;subject\nB;One, two?;1;2;;sums\n;;;\n"),
+        ("q.csv", "My quiz\n\nanswer;question;B;A;C;subject\nB;One, two?;2;1;;sums\n;;;\n"),
     ],
 )
 def test_question_files(tmp_path, name, content):

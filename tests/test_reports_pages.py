@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -7,11 +8,12 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from rich.console import Console
 from safetensors.torch import save_file
 
 import bitfold
 from bitfold.cli import main
-from bitfold.reports import html
+from bitfold.reports import html, terminal
 
 pytest.importorskip("matplotlib")
 
@@ -62,7 +64,7 @@ def test_names_stay_text(command, tmp_path, capsys):
     assert_inert((tmp_path / "page.html").read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize(("kind", "cell"), [("kernels", "72.0 (1.25x)"), ("generate", "1.25")])
+@pytest.mark.parametrize(("kind", "cell"), [("kernels", "1.25x"), ("generate", "1.25")])
 def test_benchmark_pages(kind, cell):
     source = html.page(kernels(HOSTILE) | {"kind": kind})
     assert_inert(source)
@@ -88,3 +90,9 @@ def test_the_speed_plot_script(tmp_path):
     subprocess.run([sys.executable, script, tmp_path / "result.json", "--out", tmp_path / "speed.svg"], check=True)
     words = set(ElementTree.parse(tmp_path / "speed.svg").getroot().itertext())
     assert {"bf16", "compact", "peer", "Shape, layer, on Some GPU"} <= words
+
+
+def test_a_narrow_terminal_cuts_no_figure():
+    console = Console(file=io.StringIO(), force_terminal=True, width=20)
+    terminal.show({"kind": "cpu", "rows": [{"engine": "compact", "a": 123456789, "b": 987654321}]}, console)
+    assert "compact  123,456,789  987,654,321" in console.file.getvalue()

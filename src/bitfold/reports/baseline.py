@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from bitfold.checkpoint import Checkpoint
 from bitfold.integrations.transformers import reading
-from bitfold.reports.result import ReportError
+from bitfold.reports.result import ReportError, brief
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", ".model", ".tiktoken", "tekken.json")
 
@@ -40,7 +40,7 @@ class Baseline:
             with self.checkpoint.readable_folder() as folder:
                 return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # each tokenizer raises its own kinds
-            raise ReportError(f"Cannot load the tokenizer of {name}: {error}. Fetch its files again.") from error
+            raise ReportError(f"Cannot load the tokenizer of {name}: {brief(error)}. Fetch its files again.") from error
 
     def model(self, beside: torch.device, spill: bool) -> Any:
         """On the device that the packed model had. With `spill`, what does not fit there spills to other devices."""

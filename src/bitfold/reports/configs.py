@@ -10,7 +10,7 @@ from typing import Any
 
 from bitfold.checkpoint import TensorInfo
 from bitfold.checkpoint.header import DTYPES
-from bitfold.reports.result import ReportError
+from bitfold.reports.result import ReportError, brief
 
 _NESTED = ("text_config", "llm_config", "language_config", "decoder")
 _ESSENTIAL = {"hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size"}
@@ -18,7 +18,7 @@ _MOST_LAYERS = 4096
 _USE_HEADERS = "Give the model's Hub id or its whole folder, so that its tensors' sizes can be read."
 
 
-def decoder_config(raw: dict[str, Any], label: str) -> Any:
+def decoder_config(raw: dict[str, Any], label: str, notes: list[str]) -> Any:
     """The language model's settings. transformers fills in the defaults, where it knows the type."""
     _check_depth(raw, label)
     try:
@@ -26,9 +26,9 @@ def decoder_config(raw: dict[str, Any], label: str) -> Any:
             config = _known(raw)
             if config is not None:
                 return config if config.is_encoder_decoder else config.get_text_config(decoder=True)
-    except Exception:  # Config classes raise whatever they like, and the file's own fields may still do.
-        pass
-    nested = next((raw[key] for key in _NESTED if isinstance(raw.get(key), dict)), {})
+    except Exception as error:  # Config classes raise whatever they like, and the file's own fields may still do.
+        notes.append(f"transformers refuses this config, so the KV cache may be misjudged: {brief(error)}.")
+    nested: dict[str, Any] = next((raw[key] for key in _NESTED if isinstance(raw.get(key), dict)), {})
     return SimpleNamespace(**{**raw, **nested})
 
 
@@ -43,8 +43,9 @@ def tensors(raw: dict[str, Any], label: str, notes: list[str]) -> list[TensorInf
             config = _known(raw) or _lookalike(raw, notes)
             shapes = _shapes(config) if config else {}
     except Exception as error:  # as above
-        cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise ReportError(f"transformers cannot build a model from {label}: {cause}. Correct the config.") from error
+        raise ReportError(
+            f"transformers cannot build a model from {label}: {brief(error)}. Correct the config."
+        ) from error
     if not shapes:
         raise ReportError(f"{label} does not describe a model that transformers knows. {_USE_HEADERS}")
     sizes = {name: math.prod(shape) * DTYPES[dtype][1] for name, shape in shapes.items()}

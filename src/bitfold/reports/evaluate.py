@@ -85,7 +85,11 @@ def evaluate(
     else:
         content, text_name = texts.read(text, _BYTES_A_TOKEN * count + 4096, notes), os.fspath(text)
     Baseline(resolve(name_or_path, revision=revision, download=False)).check()
-    loaded_tasks = harness.load(names, task_dir, limit, notes) if names else []
+    loaded_tasks = []
+    if names:
+        with progress("Loading tasks", len(names)) as advance:
+            loaded_tasks = harness.load(names, task_dir, limit, notes)
+            advance(len(names))
 
     baseline = Baseline(resolve(name_or_path, revision=revision))
     tokenizer, config = baseline.tokenizer(), baseline.config()
@@ -174,7 +178,7 @@ def _compare(bf16: _Run, packed: _Run, work: _Work) -> dict[str, Any]:
     count = len(bf16.scores.losses)
     gaps = (packed.scores.losses - bf16.scores.losses).double()
     marks = sorted({math.ceil(count * point / _CURVE_POINTS) for point in range(1, _CURVE_POINTS + 1)})
-    answers = [
+    answers: list[dict[str, Any]] = [
         {"prompt": prompt, "same": bf16.answers[i] == packed.answers[i]}
         | {form: work.tokenizer.decode(run.answers[i], skip_special_tokens=True) for form, run in runs.items()}
         for i, prompt in enumerate(work.prompts)

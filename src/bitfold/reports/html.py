@@ -16,13 +16,13 @@ _STYLE = """
 :root { color-scheme: light dark; --rule: #8884; }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; }
 h1 { font-size: 1.5rem; } h2 { font-size: 1.1rem; margin: 2rem 0 .5rem; }
-h1, h2, p, .text { overflow-wrap: anywhere; }
+h1, h2, p { overflow-wrap: anywhere; }
 p { margin: .4rem 0; }
 .scroll { overflow-x: auto; margin: .5rem 0 1.2rem; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .3rem .8rem; border-bottom: 1px solid var(--rule); text-align: right; vertical-align: top; }
-th { vertical-align: bottom; border-bottom-width: 2px; } td { white-space: nowrap; }
-.text { text-align: left; white-space: normal; min-width: 7rem; }
+th, td { white-space: pre; } th { vertical-align: bottom; border-bottom-width: 2px; }
+.text { text-align: left; white-space: normal; max-width: 28rem; overflow-wrap: break-word; }
 tbody tr:hover { background: #8882; } .total tbody tr:last-child { font-weight: bold; }
 figure.scroll { margin-top: 1.8rem; } svg { width: 100%; min-width: 36rem; height: auto; }
 svg text { fill: currentColor !important; }

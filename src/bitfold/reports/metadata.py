@@ -41,7 +41,7 @@ def read(name: str | os.PathLike[str]) -> Metadata:
     if checkpoint.config is None:
         found.notes.append(f"There is no {CONFIG} for a language model, so no KV cache is counted.")
         return found
-    found.decoder = configs.decoder_config(checkpoint.config, checkpoint.name)
+    found.decoder = configs.decoder_config(checkpoint.config, checkpoint.name, found.notes)
     if checkpoint.config.get("tie_word_embeddings", getattr(found.decoder, "tie_word_embeddings", False)):
         _drop_tied_head(found)
     return found
@@ -49,7 +49,8 @@ def read(name: str | os.PathLike[str]) -> Metadata:
 
 def _from_config(path: Path, notes: list[str]) -> Metadata:
     raw = unguarded(read_json(path))
-    return Metadata(configs.tensors(raw, str(path), notes), "config", configs.decoder_config(raw, str(path)), notes)
+    tensors = configs.tensors(raw, str(path), notes)
+    return Metadata(tensors, "config", configs.decoder_config(raw, str(path), notes), notes)
 
 
 def _cached_config(name: str) -> Path | None:

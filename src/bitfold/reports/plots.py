@@ -3,6 +3,7 @@
 import io
 import itertools
 import warnings
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -15,7 +16,7 @@ from bitfold.text import clean
 INK = "#747d88"
 COLORS = ("#2f81f7", "#e8710a", "#1a9e77", "#b765d9", "#d6467c", "#a88b00", "#12a0b5")
 _MARKERS = "osD^vP*"
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "bitfold",  # the same data gives the same file
     "text.parse_math": False,  # a dollar sign in a name is a dollar sign
@@ -102,5 +103,10 @@ def _bars(axes: Axes, plot: Bars) -> None:
     axes.margins(x=0.1)
     for number, (name, x) in enumerate(plot.marks.items()):
         axes.axvline(x, color=INK, linestyle="--", linewidth=1)
-        place = {"xycoords": ("data", "axes fraction"), "textcoords": "offset points", "ha": "right", "va": "top"}
+        place: dict[str, Any] = {
+            "xycoords": ("data", "axes fraction"),
+            "textcoords": "offset points",
+            "ha": "right",
+            "va": "top",
+        }
         axes.annotate(_label(name), (x, 1), (-4, -15 * (len(plot.marks) - 1 - number)), **place)

@@ -69,7 +69,7 @@ def _csv_records(text: str) -> Iterator[tuple[str, Any]]:
         if len(row) > len(names):
             raise ValueError(f"line {line} has more cells than the header")
         cells = dict(zip(names, row, strict=False))
-        choices = [cell for name, cell in cells.items() if re.fullmatch(r"[a-z]|(choice|option)[ _]?\w", name)]
+        choices = [cell for name, cell in sorted(cells.items()) if re.fullmatch(r"[a-z]|(choice|option)[ _]?\w", name)]
         while choices and not choices[-1]:
             choices.pop()
         yield f"line {line}", {**cells, "choices": choices}

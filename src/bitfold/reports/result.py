@@ -1,5 +1,6 @@
 """What every report returns, and what it raises."""
 
+import textwrap
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -27,6 +28,11 @@ class Report(dict[str, Any]):
 
 def no_progress(label: str, total: int) -> AbstractContextManager[Advance]:
     return nullcontext(lambda count: None)
+
+
+def brief(error: Exception) -> str:
+    """Another library's error, short enough to stand inside a message of ours."""
+    return textwrap.shorten(str(error), 240).rstrip(".") or type(error).__name__
 
 
 def choose(value: str, options: tuple[str, ...], what: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 from bitfold.errors import BitfoldError
 from bitfold.reports import questions
-from bitfold.reports.result import ReportError
+from bitfold.reports.result import ReportError, brief
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ class Task:
             )
         # The mean over parts, weighted by their questions, is how lm-eval sums up MMLU.
         weighted: dict[str, list[tuple[float, int]]] = defaultdict(list)
-        answers, total = {}, 0
+        answers: dict[Any, Any] = {}
+        total = 0
         for name, part in self.parts.items():
             samples = results["samples"][name]
             count = len({sample["doc_id"] for sample in samples})
@@ -85,7 +86,9 @@ def load(names: list[str], folder: str | os.PathLike[str] | None, limit: int | N
     try:
         from lm_eval.tasks import TaskManager
     except ImportError as error:
-        raise ReportError(f"Tasks need lm-eval ({error}). Install it with `pip install lm-eval`.") from error
+        raise ReportError(
+            f"Tasks need lm-eval ({error}). Install the eval extra, or run `pip install lm-eval`."
+        ) from error
     if folder is not None and not os.path.isdir(folder := os.path.expanduser(folder)):
         raise ReportError(f"{folder} is not a folder. Give the one that holds your lm-eval task files.")
 
@@ -117,9 +120,8 @@ def _load(name: str, spec: str | dict[str, Any], manager: Any, limit: int | None
     except BitfoldError:
         raise
     except Exception as error:  # from the Hub client, datasets or the task's own code
-        cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
         raise ReportError(
-            f"Cannot load the task {name!r} or its data: {cause}. Check the connection, or use local data: "
+            f"Cannot load the task {name!r} or its data: {brief(error)}. Check the connection, or use local data: "
             "a file of questions as --tasks, or task files with --task-dir."
         ) from error
     if limit is None or limit >= sum(sizes.values()):

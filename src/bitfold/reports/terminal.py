@@ -26,9 +26,8 @@ def show(result: Mapping[str, Any], console: Console) -> None:
             console.print()
             console.print(Text(clean(block.title), "bold"), soft_wrap=True)
             # In a file or a pipe, a row stays on one line.
-            table = _table(block)
-            options = console.options if console.is_terminal else console.options.update_width(_UNBOUNDED)
-            for line in console.render_lines(table, options, pad=False):
+            width = max(console.width, _least_width(block)) if console.is_terminal else _UNBOUNDED
+            for line in console.render_lines(_table(block), console.options.update_width(width), pad=False):
                 text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
                 text.rstrip()
                 console.print(text, soft_wrap=True)
@@ -44,12 +43,20 @@ def text(result: Mapping[str, Any]) -> str:
     return out.getvalue().rstrip("\n")
 
 
+def _least_width(block: Table) -> int:
+    """Words may wrap, but a figure is never cut."""
+    columns = zip(block.columns, *block.rows, strict=True)
+    widths = [max(len(line) for cell in cells for line in cell.split("\n")) for cells in columns]
+    return (
+        sum(2 + (min(width, 12) if number < block.text_columns else width) for number, width in enumerate(widths)) - 2
+    )
+
+
 def _table(block: Table) -> RichTable:
     table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for number, column in enumerate(block.columns):
-        table.add_column(
-            Text(clean(column)), justify="left" if number < block.text_columns else "right", overflow="fold"
-        )
+        figures = number >= block.text_columns
+        table.add_column(Text(clean(column)), justify="right" if figures else "left", no_wrap=figures, overflow="fold")
     for number, row in enumerate(block.rows, 1):
         style = "bold" if block.total and number == len(block.rows) else None
         table.add_row(*(Text(" ".join(clean(cell).split())) for cell in row), style=style)

@@ -58,14 +58,17 @@ def _kernels(result: Mapping[str, Any]) -> Iterator[Block]:
                 [f"{tokens:,}", *(cells.get((tokens, engine), "-") for engine in engines)]
                 for tokens in sorted(_distinct(rows, "tokens"))
             ]
-            yield Table(f"{model}, {product}: microseconds (speed relative to bf16)", ["tokens", *engines], body, 0)
+            columns = ["tokens", *(engine.replace("-no-", "\nno ") for engine in engines)]
+            yield Table(
+                f"{model}, {product}: bf16's microseconds, and the others' speed relative to it", columns, body, 0
+            )
 
 
 def _timing(row: Row) -> str:
     if row.get("microseconds") is None:
         return "-"
-    ratio = f" ({row['speedup']:.2f}x)" if row.get("speedup") and row["engine"] != "bf16" else ""
-    return f"{row['microseconds']:,.1f}{ratio}"
+    relative = row.get("speedup") and row["engine"] != "bf16"
+    return f"{row['speedup']:.2f}x" if relative else f"{row['microseconds']:,.1f} us"
 
 
 def _other(rows: list[Row]) -> Iterator[Block]:
@@ -74,7 +77,7 @@ def _other(rows: list[Row]) -> Iterator[Block]:
     yield from _other_plots(rows)
     columns = words + [key for key in keys if key not in words]
     body = [[_cell(row.get(key)) for key in columns] for row in rows]
-    yield Table("Measurements", [key.replace("_", " ") for key in columns], body, len(words))
+    yield Table("Measurements", [key.replace("_", "\n") for key in columns], body, len(words))
 
 
 def _other_plots(rows: list[Row]) -> Iterator[Lines]:

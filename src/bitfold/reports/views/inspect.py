@@ -17,12 +17,9 @@ def document(result: Mapping[str, Any]) -> Document:
     models = result["models"]
     if len(models) == 1:
         return Document(f"{models[0]['model']}, packed", [*_model(models[0], "By kind of tensor"), _KEY])
-    rows = [
-        [model["model"], *_cells(model["total"]), _saving(model, "compact"), "yes" if model["lossless"] else "NO"]
-        for model in models
-    ]
+    rows = [[model["model"], *_cells(model["total"])[1:], "yes" if model["lossless"] else "NO"] for model in models]
     blocks = [block for model in models for block in _model(model, model["model"])]
-    comparison = Table("Side by side", ["model", *_COLUMNS, "compact\nsaves", "same\nbits"], rows)
+    comparison = Table("Side by side", ["model", *_COLUMNS[1:], "same\nbits"], rows)
     return Document(f"{len(models)} models, packed", [comparison, _KEY, *blocks])
 
 
