@@ -147,7 +147,10 @@ def test_verify_catches_a_faulty_packer(monkeypatch):
 def test_exact_mode_gives_the_bits_of_bf16(device):
     tensors, batch = checkpoint(mixture=False), tokens(7, device)
     expected = build(tensors, device, packed=False)(batch)
-    assert torch.equal(bits(build(tensors, device, exact=True)(batch)), bits(expected))
+    model = build(tensors, device, exact=True)
+    for weight in model.parameters():
+        weight.data = weight.data  # as SGLang does on a GPU after loading
+    assert torch.equal(bits(model(batch)), bits(expected))
 
 
 @pytest.mark.parametrize("experts", [Experts("gelu", True, scale=2.5), Experts("relu2", False, weigh_inputs=True)])

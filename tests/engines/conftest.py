@@ -2,13 +2,13 @@ import os
 
 import pytest
 
-ENGINES = ("vllm", "sglang")
+ENGINES = ("vllm", "vllm-newest", "sglang")
 
 
 def _chosen(name):
     asked = set(filter(None, os.environ.get("BITFOLD_ENGINES", "").split(",")))
     if not asked <= set(ENGINES):
-        raise pytest.UsageError(f"BITFOLD_ENGINES takes {' and '.join(ENGINES)}, separated by a comma.")
+        raise pytest.UsageError(f"BITFOLD_ENGINES takes any of {','.join(ENGINES)}.")
     skip = pytest.mark.skipif(name not in asked, reason=f"set BITFOLD_ENGINES={name}")
     return pytest.param(name, marks=[pytest.mark.engine, skip])
 

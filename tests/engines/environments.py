@@ -13,7 +13,11 @@ HERE = Path(__file__).parent
 PROJECT = HERE.parents[1]
 
 # Installed with their dependencies, which differ between torch's CPU and CUDA builds. SGLang imports torchvision.
-TORCH = {"vllm": ["torch==2.13.0"], "sglang": ["torch==2.15.0", "torchvision==0.29.2"]}
+TORCH = {
+    "vllm": ["torch==2.13.0"],
+    "vllm-newest": ["torch==2.13.0"],  # it asks for 2.14, but only its GPU kernels need that
+    "sglang": ["torch==2.15.0", "torchvision==0.29.2"],
+}
 
 STAND_INS = {
     "vllm": {"vllm.general_plugins": {"stand_ins": "vllm_on_cpu:register"}},
@@ -65,7 +69,7 @@ def _link_project(engine, folder):
     (site / "stand_ins.pth").write_text(f"{HERE / 'stand_ins'}\n")
     project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
     _declare(site, "bitfold", project["entry-points"])
-    _declare(site, "stand_ins", STAND_INS[engine])
+    _declare(site, "stand_ins", STAND_INS[engine.removesuffix("-newest")])
 
 
 def _declare(site, name, groups):

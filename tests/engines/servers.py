@@ -26,6 +26,7 @@ ON_CPU = {
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
     "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # one process fewer to start
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
     "TORCHDYNAMO_DISABLE": "1",  # both engines compile small helpers even when told to run eagerly
@@ -49,8 +50,14 @@ class Run:
     calls: Counter  # to the native library, after loading
 
     def __getitem__(self, key):
-        assert self.answers["status"] is None, f"The server stopped:\n{self.log[-6000:]}"
+        assert self.answers["status"] is None, f"The server stopped:\n{causes(self.log)}"
         return self.answers[key]
+
+
+def causes(log):
+    """A worker's first traceback says more than those of the processes that stop after it."""
+    start = log.find("Traceback")
+    return log[-6000:] if start < 0 else log[start : start + 12000]
 
 
 @cache
@@ -60,7 +67,7 @@ def can_isolate():
 
 class Engine:
     def __init__(self, name, folders):
-        self.name = name
+        self.name = name.removesuffix("-newest")
         self.python = install(name)
         self._folders = folders
         self._cache = folders.mktemp(f"{name}-cache")
@@ -88,7 +95,7 @@ class Engine:
         with (folder / "log").open("w") as output:
             subprocess.run(session, env=environment, cwd=folder, stdout=output, stderr=subprocess.STDOUT)
         log = (folder / "log").read_text(errors="replace")
-        assert (folder / "answers").exists(), f"A request failed:\n{log[-8000:]}"
+        assert (folder / "answers").exists(), f"A request failed:\n{causes(log)}"
         return Run(
             json.loads((folder / "answers").read_text()),
             log,

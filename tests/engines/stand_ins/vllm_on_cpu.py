@@ -1,5 +1,7 @@
 """Plain torch in place of the CPU kernels that vLLM's wheel lacks. Runs with and without Bitfold use the same ones."""
 
+from importlib.metadata import version
+
 import probe
 import torch
 import torch.nn.functional as F
@@ -17,21 +19,39 @@ def register():
     _library.define("greedy_argmax(Tensor logits) -> Tensor")
     _library.impl("greedy_argmax", lambda logits: logits.argmax(dim=-1), "CPU")
 
-    from vllm import _custom_ops as ops
+    from vllm import _custom_ops
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-    from vllm.v1.worker.block_table import BlockTable
 
+    ops = _old_runner() if version("vllm").startswith("0.32") else _new_runner()
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = store
     ops.cpu_attention_with_kv_cache = attend
-    ops.topk_softmax = route
+    _custom_ops.topk_softmax = route
     cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight.flip(-1)  # the real one reorders too
     cpu_moe.cpu_fused_moe = experts
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
-    BlockTable.compute_slot_mapping = find_slots
     probe.watch(BaseModelLoader, "load_model")
+
+
+def _old_runner():
+    from vllm import _custom_ops
+    from vllm.v1.worker.block_table import BlockTable
+
+    BlockTable.compute_slot_mapping = find_slots
+    return _custom_ops
+
+
+def _new_runner():
+    import vllm_batches
+    from vllm import _cpu_ops
+    from vllm.platforms import CpuArchEnum, Platform
+
+    # On x86 it would want a build of Triton for CPUs, which PyPI lacks.
+    Platform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
+    vars(_cpu_ops).update({name: value for name, value in vars(vllm_batches).items() if name.endswith("_cpu")})
+    return _cpu_ops
 
 
 def find_slots(table, requests, starts, positions):

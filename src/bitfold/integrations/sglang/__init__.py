@@ -8,9 +8,10 @@ ENGINE = Engine("SGLang", "sglang", ">=1.0.1,<1.1")
 def register() -> None:
     """The entry point. It adds a name to SGLang's lists of methods, and nothing else."""
     try:
-        from bitfold.integrations.sglang.config import BitfoldConfig
         from sglang.srt.arg_groups.choices import add_quantization_method_choices
         from sglang.srt.layers.quantization import CPU_QUANTIZATION_METHODS, QUANTIZATION_METHODS
+
+        from bitfold.integrations.sglang.config import BitfoldConfig
     except ImportError as error:
         ENGINE.cannot_register(error)
     else:

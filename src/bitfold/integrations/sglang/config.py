@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from torch import nn
 
 from bitfold.integrations.serving.config import Config
 from bitfold.integrations.sglang import ENGINE
-from sglang.srt.layers.quantization.base_config import QuantizationConfig
 
 
 class BitfoldConfig(Config, QuantizationConfig):
@@ -14,6 +14,10 @@ class BitfoldConfig(Config, QuantizationConfig):
 
     def get_scaled_act_names(self) -> list[str]:
         return []
+
+    def is_linear_unquantized(self, prefix: str) -> bool:
+        """The default would ask about a 1 x 1 layer, which is too small to pack."""
+        return False
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         from bitfold.integrations.sglang import loader, methods

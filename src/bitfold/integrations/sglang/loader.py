@@ -5,6 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from sglang.srt import runtime_context as context
+from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_loader.loader import DefaultModelLoader
+from sglang.srt.model_loader.utils import set_default_torch_dtype
+from sglang.srt.utils import is_hip
 from torch import nn
 
 from bitfold.integrations.serving import workspace
@@ -14,12 +20,6 @@ from bitfold.integrations.serving.reading import Reader
 from bitfold.integrations.serving.settings import METHOD
 from bitfold.integrations.sglang import ENGINE
 from bitfold.integrations.sglang.methods import Table
-from sglang.srt import runtime_context as context
-from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod
-from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.model_loader.loader import DefaultModelLoader
-from sglang.srt.model_loader.utils import set_default_torch_dtype
-from sglang.srt.utils import is_hip
 
 _log = logging.getLogger("bitfold")
 

@@ -5,10 +5,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-
-from bitfold.integrations.serving.experts import ACTIVATIONS, Experts, declare_like
-from bitfold.integrations.serving.layers import DenseMethod, rearrange, unpacked, worth_packing
-from bitfold.integrations.serving.settings import Options
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner import MoeRunner
@@ -16,6 +12,10 @@ from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, LinearMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod, UnquantizedLinearMethod
+
+from bitfold.integrations.serving.experts import ACTIVATIONS, Experts, declare_like
+from bitfold.integrations.serving.layers import DenseMethod, rearrange, unpacked, worth_packing
+from bitfold.integrations.serving.settings import Options
 
 
 def choose(layer: Any, prefix: str, options: Options) -> Any:

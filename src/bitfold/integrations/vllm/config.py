@@ -3,10 +3,10 @@
 from typing import Any
 
 from torch import nn
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from bitfold.integrations.serving.config import Config
 from bitfold.integrations.vllm import ENGINE
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 
 class BitfoldConfig(Config, QuantizationConfig):

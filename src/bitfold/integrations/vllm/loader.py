@@ -6,6 +6,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm import envs
+from vllm.config import CompilationMode, get_current_vllm_config
+from vllm.logger import init_logger
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.platforms import current_platform
+from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from bitfold.integrations.serving import workspace
 from bitfold.integrations.serving.config import Config
@@ -15,13 +22,6 @@ from bitfold.integrations.serving.reading import Reader
 from bitfold.integrations.serving.settings import METHOD
 from bitfold.integrations.vllm import ENGINE
 from bitfold.integrations.vllm.methods import Dense, ExpertsOnBf16
-from vllm import envs
-from vllm.config import CompilationMode, get_current_vllm_config
-from vllm.logger import init_logger
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
-from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-from vllm.platforms import current_platform
-from vllm.utils.import_utils import resolve_obj_by_qualname
 
 _log = init_logger("vllm.bitfold")  # vLLM prints only the loggers under its own
 

@@ -4,15 +4,15 @@ from functools import partial
 from typing import Any
 
 import torch
-
-from bitfold.integrations.serving.experts import ACTIVATIONS, Experts, declare_like
-from bitfold.integrations.serving.layers import DenseMethod, rearrange, unpacked, worth_packing
-from bitfold.integrations.serving.settings import Options
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+
+from bitfold.integrations.serving.experts import ACTIVATIONS, Experts, declare_like
+from bitfold.integrations.serving.layers import DenseMethod, rearrange, unpacked, worth_packing
+from bitfold.integrations.serving.settings import Options
 
 
 def choose(layer: Any, prefix: str, options: Options) -> Any:
