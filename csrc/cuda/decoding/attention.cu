@@ -16,6 +16,7 @@ namespace {
 constexpr int kColumns = 8;
 constexpr int kMostWarps = 8;
 constexpr int kMostSplits = 128;
+constexpr int kMergeThreads = 128;
 constexpr int kUnsplitRounds = 4;  // up to this many pages a warp cost less than a second kernel
 constexpr float kNoPeak = -1e30f;  // finite, so that two of them can be subtracted
 constexpr float kLog2E = 1.4426950408889634f;
@@ -64,6 +65,14 @@ struct Merged {
         total += weight * scales[i].y;
       }
     }
+  }
+
+  __device__ __forceinline__ void add_lane(int distance) {
+    const auto other = [&](float mine) { return __shfl_xor_sync(kWholeWarp, mine, distance); };
+    const float raised = fmaxf(peak, other(peak)), keep = power_of_two(peak - raised);
+    sum = sum * keep + other(sum * keep);
+    total = total * keep + other(total * keep);
+    peak = raised;
   }
 
   __device__ __forceinline__ u16 result() const { return total == 0 ? 0 : u16(round_to_pair(sum / total, 0)); }
@@ -156,6 +165,21 @@ struct Running {
   }
 };
 
+// Memory is idle while the small kernels before this one run. What is read here may be stale, so it is only a hint, and
+// it passes L1 by. Asking for more than a page a warp measured slower.
+__device__ __forceinline__ void prefetch_first_page(const Cache& cache, const bitfold_attention& attention,
+                                                    int sequence, int head, int turn) {
+  const int length = min(max(__ldcg(cache.lengths + sequence), 0), cache.capacity());
+  const int page = first_seen(attention, length) / kPageTokens + turn, finished = length / kPageTokens;
+  if (page == finished) {
+    prefetch_run(reinterpret_cast<u8*>(cache.tail(sequence, 2 * head)), 2 * sheet_bytes(cache.head_size, false));
+  }
+  const int id = page < finished ? __ldcg(cache.table + i64(sequence) * cache.table_width + page) : -1;
+  if (!cache.holds(id)) return;
+  prefetch_run(cache.sheet(id, 2 * head), 2 * sheet_bytes(cache.head_size, cache.packed()));
+  if (cache.packed()) prefetch_line(cache.header(id, 2 * head));
+}
+
 // The grid is (KV heads x column groups, splits, sequences). A sequence's pages are dealt in turn to all its warps.
 template <int kSteps, bool kPacked>
 __global__ void __launch_bounds__(kMostWarps* kLanes, resident_blocks(kSteps))
@@ -168,7 +192,9 @@ __global__ void __launch_bounds__(kMostWarps* kLanes, resident_blocks(kSteps))
   const int group = attention.heads / cache.heads, head = blockIdx.x % cache.heads;
   const int skipped = blockIdx.x / cache.heads * kColumns, columns = min(group - skipped, kColumns);
   const int first_query = head * group + skipped, turn = blockIdx.y * warps + warp, turns = gridDim.y * warps;
-  join_chain();
+  release_dependents();
+  prefetch_first_page(cache, attention, sequence, head, turn);
+  wait_for_inputs();
 
   const int length = cache.length(sequence), first = first_seen(attention, length), finished = length / kPageTokens;
   const u16* query = attention.queries + sequence * attention.query_stride + (first_query + lane / 4) * kSize;
@@ -218,13 +244,17 @@ __global__ void __launch_bounds__(kMostWarps* kLanes, resident_blocks(kSteps))
   }
 }
 
-// A block is a query head, and a thread a channel.
-__global__ void __launch_bounds__(kLargestHead) merge_splits(const float* partials, int splits, u16* out) {
+// A warp is eight channels of a query head, and four lanes share out each one's splits: for most, one trip to memory.
+__global__ void __launch_bounds__(kMergeThreads) merge_splits(const float* partials, int splits, int size, u16* out) {
   join_chain();
-  const int size = blockDim.x, record = record_floats(size);
+  const int record = record_floats(size), share = lane_index() / 8;
+  const int channel = (blockIdx.y * kMergeThreads + threadIdx.x) / kLanes * 8 + lane_index() % 8;
   Merged merged;
-  merged.add<16>(partials + i64(blockIdx.x) * splits * record, splits, record, size, threadIdx.x);
-  out[i64(blockIdx.x) * size + threadIdx.x] = merged.result();
+  merged.add<9>(partials + (i64(blockIdx.x) * splits + share) * record, (splits + 3 - share) / 4, 4 * record, size,
+                channel);
+  merged.add_lane(8);
+  merged.add_lane(16);
+  if (share == 0) out[i64(blockIdx.x) * size + channel] = merged.result();
 }
 
 // Shares out the longest context that the table allows over one wave of warps.
@@ -265,8 +295,9 @@ void attend(const Cache& cache, const bitfold_attention& attention, u16* out, co
                    attention, out, partials);
   });
   if (division.splits == 1) return;
-  launch_chained(merge_splits, cache.device, {dim3(cache.sequences * attention.heads), dim3(size), 0, context.stream},
-                 partials, division.splits, out);
+  const dim3 grid(cache.sequences * attention.heads, 4 * size / kMergeThreads);
+  launch_chained(merge_splits, cache.device, {grid, kMergeThreads, 0, context.stream}, partials, division.splits, size,
+                 out);
 }
 
 }  // namespace bitfold::cuda

@@ -26,15 +26,13 @@ struct alignas(16) Eight {
 
 __device__ __forceinline__ float rounded(float value) { return __uint_as_float(round_to_pair(0, value)); }
 
-// A layer's weights push everything else out of L2, so small constants are asked for before the wait.
-__device__ __forceinline__ void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
-
 // A block is a row, of which a thread holds kHeld vectors.
 template <int kHeld>
 __global__ void __launch_bounds__(kMostThreads)
     add_and_normalise(const Eight* x, Eight* residual, const Eight* weight, float epsilon, int vectors, Eight* out) {
   __shared__ float warp_squares[kMostThreads / kLanes];
-  for (int at = 8 * threadIdx.x; at < vectors; at += 8 * blockDim.x) prefetch(weight + at);
+  // A layer's products push everything else out of L2, so weights are asked for before the wait.
+  for (int at = 8 * threadIdx.x; at < vectors; at += 8 * blockDim.x) prefetch_line(weight + at);
   join_chain();
   const i64 row = i64(blockIdx.x) * vectors;
   Eight held[kHeld] = {}, added[kHeld] = {}, weights[kHeld] = {};
@@ -69,7 +67,7 @@ __global__ void __launch_bounds__(kSmallBlock) rotate_heads(u16* x, i64 x_stride
   constexpr int kSize = kSteps * kLanes;
   const int head = blockIdx.y * (kSmallBlock / kLanes) + threadIdx.x / kLanes, lane = lane_index();
   const u16* weight = head < rotation.query_heads ? rotation.query_norm : rotation.key_norm;
-  if (weight) prefetch(weight + lane * kSteps);
+  if (weight) prefetch_line(weight + lane * kSteps);
   join_chain();
   if (head >= rotation.query_heads + rotation.key_heads) return;
   const i64 row = blockIdx.x;
