@@ -133,6 +133,24 @@ def test_no_columns_give_the_bias(bias):
     assert (calls.out[: TOKENS * ROWS].reshape(TOKENS, ROWS) == (0 if bias is None else bias)).all()
 
 
+@pytest.mark.gpu
+def test_a_refused_gpu_product_launches_nothing():
+    import torch
+
+    calls = Calls(np.tile(WEIGHTS, (1, 32)))
+    pack = torch.from_numpy(calls.pack).to("cuda:0")
+    x, y = pack.new_ones(TOKENS, 32 * COLS, dtype=torch.bfloat16), pack.new_ones(TOKENS, ROWS, dtype=torch.bfloat16)
+    calls.matrix.data, calls.matrix.device = pack.data_ptr(), 0
+    workspace = pack.new_empty(_lib.plan_product(calls.matrix, TOKENS).workspace_bytes)
+    assert len(workspace), "so wide a matrix is shared out among blocks"
+    assert calls("product", x=x.data_ptr(), y=y.data_ptr(), context=None) == SMALL
+    context = _lib.Context(None, workspace.data_ptr(), len(workspace))
+    assert calls("product", context=context, options__route=_lib.ROUTE_CPU) == BAD
+    assert (y == 1).all()
+    assert calls("product", options=None) == _lib.OK
+    assert (y > 1).all()
+
+
 def test_every_status_has_its_own_text():
     texts = [_lib.status_text(status) for status in range(_lib.OUT_OF_MEMORY + 2)]
     assert len(set(texts)) == len(texts)
