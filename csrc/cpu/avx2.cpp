@@ -55,45 +55,53 @@ struct Avx2 {
     return Words(_mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
   }
 
-  // The same from four lanes of two nibble words each, the second quad being rotated.
-  BITFOLD_SIMD_INLINE static Words nibble_quads(const void* lanes, int half) {
-    const __m256i picks = __m256i(Words{0, 2, 4, 6, 0, 2, 4, 6} + half);
-    const Words words = Words(_mm256_permutevar8x32_epi32(load<__m256i>(lanes), picks));
-    return words << Words{0, 0, 0, 0, 4, 4, 4, 4} | words >> Words{0, 0, 0, 0, 28, 28, 28, 28};
-  }
-
   BITFOLD_SIMD_INLINE static Words of_row(Words words, int odd) {
     if (!odd) return words;
     return Words(pick_bytes(__m256i(words), _mm_setr_epi8(3, 0, 1, 2, 7, 4, 5, 6, 11, 8, 9, 10, 15, 12, 13, 14)));
   }
 
+  // The high bytes of four lanes' even quads, or with `odd` of their odd ones.
+  template <Tops kTops>
+  BITFOLD_SIMD_INLINE static __m256i high_bytes(const u8* nibbles, const u32* raw, __m256i bases, int odd) {
+    Words words = load<Words>(nibbles), more = kTops == Tops::kRaw ? load<Words>(raw) : Words{};
+    if (odd) words = words << 4 | words >> 28, more = more << 4 | more >> 28;
+    const Words high = words & 0x87878787;
+    if (kTops == Tops::kRaw) return __m256i(high | (more & 0x78787878));
+    return __m256i(high + Words(kTops == Tops::kRowByte ? bases : _mm256_sign_epi8(bases, __m256i(high & 0x07070707))));
+  }
+
+  // Shuffles are the limit, so loads and blends do what they can. Low and high bytes are each brought into words that
+  // hold one row of one quad from two lanes. A permute then puts each quad in its own half of the vector.
   template <Tops kTops>
   BITFOLD_SIMD static void fast(const Tile tile, u16* out, i64 stride) {
-    const __m128i by_row = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    const __m128i even_order = _mm_setr_epi8(0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15);
+    const __m128i odd_order = _mm_setr_epi8(4, 5, 12, 13, 6, 7, 14, 15, 0, 1, 8, 9, 2, 3, 10, 11);
+    const __m256i straight = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7),
+                  crossed = _mm256_setr_epi32(2, 6, 3, 7, 0, 4, 1, 5);
     __m256i bases[kStripRows / 2];
     for (int i = 0; i < kStripRows / 2; ++i) {
       bases[i] = _mm256_set1_epi32(tile.row_bytes[2 * i] * 0x0101u + tile.row_bytes[2 * i + 1] * 0x01010000u);
     }
-    for (int step = 0; step < tile.steps; ++step) {
+    for (int step = 0; step < tile.steps; ++step, out += kStepCols) {
       const u8* plane = tile.plane + step * step_bytes(BITFOLD_LAYOUT_FAST);
       prefetch_ahead<step_bytes(BITFOLD_LAYOUT_FAST)>(plane);
       if (kTops == Tops::kRaw) prefetch_ahead<256>(tile.side + step * 64);
+      BITFOLD_UNROLLED
       for (int lane = 0; lane < kLanes; lane += 4) {
+        const u8 *low = plane + 16 * lane, *nibbles = plane + kLowPlaneBytes + 8 * lane;
+        const u32* raw = kTops == Tops::kRaw ? tile.side + step * 64 + 2 * lane : nullptr;
+        const __m256i a = _mm256_blend_epi32(load<__m256i>(low), load<__m256i>(low + 16), 0xF0);
+        const __m256i b = _mm256_blend_epi32(load<__m256i>(low + 16), load<__m256i>(low + 32), 0xF0);
+        const __m256i even = pick_bytes(high_bytes<kTops>(nibbles, raw, bases[lane / 4], 0), even_order);
+        const __m256i odd = pick_bytes(high_bytes<kTops>(nibbles, raw, bases[lane / 4], 1), odd_order);
         BITFOLD_UNROLLED
         for (int half = 0; half < 2; ++half) {
-          Words high = nibble_quads(plane + kLowPlaneBytes + 8 * lane, half) & 0x87878787;
-          if (kTops == Tops::kRaw) {
-            high |= nibble_quads(tile.side + step * 64 + 2 * lane, half) & 0x78787878;
-          } else if (kTops == Tops::kRowByte) {
-            high += Words(bases[lane / 4]);
-          } else {
-            high += Words(_mm256_sign_epi8(bases[lane / 4], __m256i(high & 0x07070707)));
-          }
-          const __m256i lows = pick_bytes(__m256i(quads(plane + 16 * lane, half)), by_row);
-          const __m256i highs = pick_bytes(__m256i(high), by_row);
-          u16* at = out + pair_row(lane, 0) * stride + step * kStepCols + 16 * half;
-          store(at, _mm256_unpacklo_epi8(lows, highs));
-          store(at + stride, _mm256_unpackhi_epi8(lows, highs));
+          const __m256i lows =
+              _mm256_permutevar8x32_epi32(half ? _mm256_unpackhi_epi16(a, b) : _mm256_unpacklo_epi16(a, b), straight);
+          const __m256i highs = half ? _mm256_permutevar8x32_epi32(_mm256_blend_epi32(odd, even, 0xCC), crossed)
+                                     : _mm256_permutevar8x32_epi32(_mm256_blend_epi32(even, odd, 0xCC), straight);
+          store(out + pair_row(lane, 0) * stride + 16 * half, _mm256_unpacklo_epi8(lows, highs));
+          store(out + pair_row(lane, 1) * stride + 16 * half, _mm256_unpackhi_epi8(lows, highs));
         }
       }
     }

@@ -48,6 +48,7 @@ struct Slab {
   const u16* weights;
   i64 stride;
   int steps;
+  uintptr_t upcoming;  // bytes of the pack to prefetch meanwhile, so that memory never idles; or 0
 };
 
 struct Kernels {

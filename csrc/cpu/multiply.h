@@ -27,7 +27,7 @@ BITFOLD_SIMD_INLINE void store(void* to, Vector value) {
 // One vector of partial sums, from number `first` on, for kRows rows and kTokens tokens, all held in registers.
 template <class Arithmetic, int kRows, int kTokens>
 BITFOLD_SIMD_INLINE void multiply_block(const Slab& slab, int row, int first, const StagedToken* x, bool resume,
-                                        Partials* partials) {
+                                        Partials* partials, uintptr_t& upcoming) {
   using Floats = typename Arithmetic::Floats;
   Floats sums[kTokens][kRows];
   BITFOLD_UNROLLED
@@ -38,6 +38,11 @@ BITFOLD_SIMD_INLINE void multiply_block(const Slab& slab, int row, int first, co
   const u16* weights = slab.weights + row * slab.stride + 2 * first;
   i64 col = 0;
   do {
+    if (upcoming) {
+      constexpr int kLines = ceil_div<int>(kRows * sizeof(Floats), 256);  // about half a tile in all
+      BITFOLD_UNROLLED
+      for (int line = 0; line < kLines; ++line, upcoming += 64) __builtin_prefetch(reinterpret_cast<void*>(upcoming));
+    }
     Arithmetic::add_step(weights + col, slab.stride, x, col, first, sums);
   } while ((col += kStepCols) < slab.steps * kStepCols);
   BITFOLD_UNROLLED
@@ -55,9 +60,10 @@ BITFOLD_SIMD void multiply(const Slab& slab, const StagedToken* x, int tokens, b
   }
   constexpr int kRows = Arithmetic::block_rows(kTokens);
   const Slab own = slab;  // which no store can alias
+  uintptr_t upcoming = slab.upcoming;
   for (int row = 0; row < kStripRows; row += kRows) {
     for (int first = 0; first < kPartials; first += sizeof(typename Arithmetic::Floats) / sizeof(float)) {
-      multiply_block<Arithmetic, kRows, kTokens>(own, row, first, x, resume, partials);
+      multiply_block<Arithmetic, kRows, kTokens>(own, row, first, x, resume, partials, upcoming);
     }
   }
 }
@@ -101,7 +107,10 @@ struct Widened : Isa {
       for (int r = 0; r < kRows; ++r) w[r] = member(weights + r * stride, right);
       BITFOLD_UNROLLED
       for (int t = 0; t < kTokens; ++t) {
-        const Floats input = load<Floats>(x[t].values + col + right * kPartials + first);
+        Floats input = load<Floats>(x[t].values + col + right * kPartials + first);
+#ifdef __x86_64__
+        asm("" : "+v"(input));  // or GCC loads it again for every row
+#endif
         BITFOLD_UNROLLED
         for (int r = 0; r < kRows; ++r) sums[t][r] = Isa::multiply_add(w[r], input, sums[t][r]);
       }

@@ -64,7 +64,7 @@ class Worker {
       bool paired = pairs_ && block.tokens >= kLeastPairedTokens;
       for (i64 col = chunk; col < end; col += kTileCols) {
         const int width = int(std::min<i64>(kTileCols, end - col));
-        const Slab slab{weights, kTileCols, ceil_div(width, kStepCols)};
+        const Slab slab{weights, kTileCols, ceil_div(width, kStepCols), reader_.address_ahead(strip, col, 2)};
         reader_.read(strip, col, weights, kTileCols);
         paired = stage(inputs_, block.tokens, col, width, paired && pairs_->suits(slab));
         multiplier(paired)(slab, staged_, block.tokens, col != chunk, partials_);
@@ -79,7 +79,7 @@ class Worker {
     memset(panel_->sums, 0, sizeof(panel_->sums[0]) * block.tokens);
     for (i64 col = 0; col < reader_.cols(); col += kChunkCols) {
       const int width = int(std::min<i64>(kChunkCols, reader_.cols() - col));
-      const auto slab = [&](int s) { return Slab{panel_->weights[s], kPanelStride, ceil_div(width, kStepCols)}; };
+      const auto slab = [&](int s) { return Slab{panel_->weights[s], kPanelStride, ceil_div(width, kStepCols), 0}; };
       bool weights_suit = pairs_;
       for (int s = 0; s < strips; ++s) {
         for (int c = 0; c < width; c += kTileCols)

@@ -16,6 +16,12 @@ class Reader {
   // and rows beyond it have no meaning.
   void read(i64 strip, i64 col, u16* out, i64 stride) const;
 
+  // The address of the part of fixed size, `tiles` tiles on from that one. It may lie beyond the pack.
+  uintptr_t address_ahead(i64 strip, i64 col, int tiles) const {
+    const u64 step = strip * geometry_.steps + col / kStepCols + tiles * kTileSteps;
+    return reinterpret_cast<uintptr_t>(matrix_.data) + geometry_.planes + step * step_bytes(matrix_.layout);
+  }
+
  private:
   const bitfold_matrix matrix_;
   const Geometry geometry_;
