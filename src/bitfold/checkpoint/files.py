@@ -7,8 +7,9 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from bitfold.errors import BitfoldError
 
@@ -50,7 +51,7 @@ def check_name(name: object, where: object) -> str:
 
 
 @contextmanager
-def open_file(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+def open_file(path: Path) -> Iterator[tuple[BufferedReader, int]]:
     """Opens a regular file that holds real content, and gives its size too."""
     try:
         status = os.stat(path)

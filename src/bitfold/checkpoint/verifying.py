@@ -12,7 +12,7 @@ from bitfold.errors import BitfoldError, OutOfMemoryError
 
 def variant_of(checkpoint: Checkpoint) -> str | None:
     """The variant that a checkpoint is, or was packed from, going by the names of its files."""
-    names = (name for _, part in checkpoint.walk() for name in (*part.shards, *part.files))
+    names = (name for _, part in checkpoint.walk() for name in (part.shards if len(part.shards) == 1 else part.files))
     return next((tag for name in names for tag in name.split(".") if name in usual_names(tag)), None)
 
 

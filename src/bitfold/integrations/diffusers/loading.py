@@ -11,7 +11,7 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from diffusers.utils.import_utils import is_diffusers_version
+from packaging.version import Version
 from torch import nn
 
 from bitfold import _native, tensor
@@ -30,7 +30,7 @@ LoadEncoder = Callable[..., Any]
 
 _WHERE = ("revision", "variant", "subfolder", "token", "cache_dir", "local_files_only")
 # Older releases of diffusers would ignore the newer name, and load in fp32.
-_BF16 = {"dtype" if is_diffusers_version(">=", "0.43") else "torch_dtype": torch.bfloat16}
+_BF16 = {"dtype" if Version(diffusers.__version__) >= Version("0.43") else "torch_dtype": torch.bfloat16}
 _UNSUPPORTED = ("quantization_config", "device_map", "max_memory")
 
 
@@ -81,7 +81,7 @@ def _load_pipeline(
         if name in options or not isinstance(entry, list) or len(entry) != 2 or None in entry:
             continue
         if part := checkpoint.components.get(name):
-            parts[name] = _load_part(part, _find_class(*entry, part), settings, load_encoder)
+            parts[name] = _load_part(part, _find_class(entry[0], entry[1], part), settings, load_encoder)
             if not settings.cast and (dtype := main_dtype(part)) != torch.bfloat16:
                 log.warning("%s is %s, so neither packed nor changed. dtype=torch.bfloat16 would cast it.", name, dtype)
         elif f"{name}/config.json" in checkpoint.files:

@@ -26,7 +26,7 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _unpack_state(module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
-    state.update({name: value.cpu().unpack() for name, value in state.items() if isinstance(value, PackedTensor)})
+    state.update({name: value.unpack().cpu() for name, value in state.items() if isinstance(value, PackedTensor)})
 
 
 def _saves_bf16(host: Any) -> dict[str, Any]:
