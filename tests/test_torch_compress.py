@@ -71,6 +71,18 @@ def test_state_dict_and_writes(device):
     assert distance(packed(x), plain(x)) < 0.005
 
 
+@pytest.mark.parametrize("changed", [lambda w: w * 2, lambda w: w.clone().mul_(2)], ids=["plain", "packed"])
+def test_assigning_one_siblings_data_keeps_one_pack(device, changed):
+    module, x = bitfold.compress(attention(device)), random(3, 128, device=device)
+    before, old, values = module(x), module.k_proj.weight.data, module.k_proj.weight.unpack()
+    module.k_proj.weight.data = changed(old)
+    assert same_bits(module.k_proj.weight, values * 2) and same_bits(old, values)
+    assert module.k_proj.weight.blob is module.q_proj.weight.blob
+    module.k_proj.weight.data = old
+    y, count = products(module, x)
+    assert same_bits(y, before) and count == 1
+
+
 def swap_data(module, device):
     resting = [parameter.data.to("cpu", copy=True) for parameter in module.parameters()]
     if device == "cuda":
@@ -181,6 +193,11 @@ def test_summary_gives_each_reason():
         "float32, not bf16": ["wide.weight", "wide.bias"],
         "packing would not make it smaller": ["tiny.weight"],
     }
+
+
+def test_much_left_unpacked_is_a_warning(caplog):
+    bitfold.compress(nn.Sequential(nn.Linear(128, 128).bfloat16(), nn.Linear(128, 4096)))
+    assert "float32, not bf16" in caplog.text
 
 
 def test_bad_input():

@@ -46,9 +46,12 @@ def test_compiled_at_many_rows_runs_one_row_by_its_own_plan(device, call):
     compiled = torch.compile(lambda x: call(x, packed), fullgraph=True, dynamic=True, backend="aot_eager")
     for rows in (2048, 7, 1):
         x = random(rows, 128, device=device)
-        with mock.patch.object(ops, "plan", wraps=ops.plan) as plan, native_calls() as calls:
-            with torch.compiler.set_stance("fail_on_recompile" if rows == 7 else "default"):
-                assert_accurate(compiled(x), x, w)
+        with (
+            mock.patch.object(ops, "plan", wraps=ops.plan) as plan,
+            native_calls() as calls,
+            torch.compiler.set_stance("fail_on_recompile" if rows == 7 else "default"),
+        ):
+            assert_accurate(compiled(x), x, w)
         assert plan.call_args.args[2] == rows
         assert rows == 2048 or calls == {"product": 1}
 
@@ -200,3 +203,16 @@ def test_cycles_leave_memory_flat():
     for _ in range(100):
         bitfold.pack(w).unpack()
     assert torch.cuda.memory_allocated() <= before
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_inductor_with_cuda_graphs():
+    plain, packed = attention("cuda"), bitfold.compress(attention("cuda"))
+    compiled = torch.compile(packed, fullgraph=True, dynamic=True, mode="reduce-overhead")
+    with torch.no_grad():
+        for seed, rows in enumerate([3, 3, 3, 3, 200, 200, 200, 3]):
+            x = random(rows, 128, device="cuda", seed=seed)
+            with native_calls() as calls:
+                assert distance(compiled(x), plain(x)) < 0.005
+    assert not calls  # replayed

@@ -77,3 +77,13 @@ def test_training(adapters, device, checkpointing):
     assert distance(*gradients) < 0.05
     torch.optim.SGD(trained, lr=0.05).step()
     assert model(ids, labels=ids).loss < loss
+
+
+def test_transformers_own_adapter_interface(adapters, tmp_path):
+    tiny_model().save_pretrained(tmp_path / "base")
+    plain, packed = tiny_model(), bitfold.from_pretrained(tmp_path / "base", "cpu")
+    for model in (plain, packed):
+        model.load_adapter(str(adapters / "two"))
+    assert distance(logits(packed), logits(plain)) < 0.03 < distance(logits(packed), logits(tiny_model()))
+    packed.save_pretrained(tmp_path / "adapter")
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()

@@ -12,6 +12,7 @@ from torch_helpers import assert_accurate, native_calls, random, same_bits, weig
 
 import bitfold
 from bitfold import BitfoldError, PackedTensor
+from bitfold.tensor import grouped_linear
 
 
 @pytest.mark.parametrize("layout", ["compact", "fast"])
@@ -98,6 +99,12 @@ def test_writes_persist(device, write):
 def test_reshaping_in_place_is_refused():
     with pytest.raises(BitfoldError, match="unpack"):
         bitfold.pack(weight(128, 128)).t_()
+
+
+def test_its_memory_cannot_be_borrowed():
+    ordinary = weight(128, 128)
+    with pytest.raises(BitfoldError, match="unpack"):
+        ordinary.data = bitfold.pack(ordinary)
 
 
 def test_copies_stay_packed(device):
@@ -204,3 +211,19 @@ def test_gradients_keep_no_unpacked_weight(device, exact):
 def test_bad_input(call, message):
     with pytest.raises(BitfoldError, match=message):
         call(bitfold.pack(weight(96, 128)))
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(248320, 5120), (129, 4096, 4096)])
+def test_last_rows_of_a_huge_tensor(shape):
+    if torch.cuda.mem_get_info()[0] < 12e9:
+        pytest.skip("needs 12 GB")
+    w = torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(0, 0.02)
+    packed, x = bitfold.pack(w, "compact"), random(2, shape[-1], device="cuda")
+    assert same_bits(packed[-1], w[-1])
+    assert same_bits(packed.lookup(torch.tensor(w.numel() // shape[-1] - 1, device="cuda")), w.flatten(0, -2)[-1])
+    if w.dim() == 2:
+        assert_accurate(bitfold.linear(x, packed)[:, -64:], x, w[-64:])
+    else:
+        assert_accurate(grouped_linear(x, packed, torch.tensor([128, 128], device="cuda")), x, w[-1])

@@ -13,6 +13,9 @@ from bitfold.errors import ArgumentError
 
 aten = torch.ops.aten
 
+# Beyond this, unpacking a stack of matrices once costs less than decoding it for every few tokens.
+_FEW_TOKENS = 64
+
 # A handler returns None to decline.
 _handlers: dict[Any, Callable[..., Any]] = {}
 
@@ -86,6 +89,22 @@ def _same(packed: PackedTensor) -> PackedTensor:
     return _alias(packed, packed, packed._is_slice)
 
 
+@_handles(aten.t.default, aten.transpose.int)
+def _transpose(packed: PackedTensor, first: int = 0, second: int = 1) -> PackedTensor | None:
+    """Every `F.linear` comes through here, and `_view` takes several times as long."""
+    shape, stride = list(packed.shape), list(packed.stride())
+    if not all(-len(shape) <= dim < len(shape) for dim in (first, second)):
+        return None
+    shape[first], shape[second], stride[first], stride[second] = (
+        shape[second],
+        shape[first],
+        stride[second],
+        stride[first],
+    )
+    with torch.inference_mode(packed.is_inference()):
+        return packed._restrided(shape, stride)
+
+
 @_handles(aten._to_copy.default, aten.clone.default)
 def _copy(packed: PackedTensor, **wanted: Any) -> Tensor | None:
     device, dtype = wanted.get("device") or packed.device, wanted.get("dtype") or packed.dtype
@@ -147,14 +166,29 @@ def _addmm(bias: Tensor, x: Tensor, columns: Tensor, beta: float = 1, alpha: flo
 
 @_handles(aten.bmm.default)
 def _bmm(x: Tensor, columns: Tensor) -> Tensor | None:
-    """`matmul` broadcasts the weight when it cannot fold the input's dimensions together."""
     if not isinstance(columns, PackedTensor) or x.dim() != 3 or columns.dim() != 3 or x.shape[0] != columns.shape[0]:
         return None
-    return _linear(x, _matrix_of(columns)) if columns.stride(0) == 0 or columns.shape[0] == 1 else None
+    if columns.stride(0) == 0 or columns.shape[0] == 1:  # `matmul` could not fold the input's dimensions together
+        return _linear(x, _matrix_of(columns))
+    stack, (groups, tokens, cols) = _view(aten.transpose.int, columns, 1, 2), x.shape
+    if stack.exact or not stack._is_whole() or tokens > _FEW_TOKENS or _products.mismatch(x, stack, None, dims=3):
+        return None
+    ids = torch.arange(groups, device=x.device).repeat_interleave(tokens)
+    return _products.grouped(x.reshape(-1, cols), stack._store, groups, ids, None).view(groups, tokens, stack.shape[1])
 
 
 def _matrix_of(columns: PackedTensor) -> PackedTensor:
     """The last two dimensions, transposed."""
-    shape, stride = columns.shape[:-3:-1], columns.stride()[:-3:-1]
-    state = columns._origin, columns._weights, True, columns.exact, columns.dtype
-    return PackedTensor._over(columns._store, shape, stride, int(columns.storage_offset()), *state)
+    return columns._restrided(columns.shape[:-3:-1], columns.stride()[:-3:-1])
+
+
+def _may_assign_data(target: Tensor, source: Tensor) -> bool:
+    """`ordinary.data = packed` asks only this, and would leave a tensor that crashes the process when it is read."""
+    if isinstance(source, PackedTensor) and not isinstance(target, PackedTensor):
+        raise ArgumentError("An ordinary tensor cannot take a packed one as its .data. Assign packed.unpack().")
+    return aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+
+
+# Only calls with a tensor subclass among their arguments pass through this key.
+_ATEN = torch.library.Library("aten", "IMPL")
+_ATEN.impl("_has_compatible_shallow_copy_type", _may_assign_data, "PythonTLSSnapshot")

@@ -1,8 +1,11 @@
 """Hands torch's memory, devices and streams to the C library."""
 
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -74,12 +77,20 @@ def validate(blob: Tensor) -> Header:
     return Header.of(_lib.validate(blob.data_ptr(), blob.numel()))
 
 
+def _container_room() -> int:
+    """Past its container's limit a process is killed without a word. Cached files do not count: they can be dropped."""
+    try:
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        counts = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
+        return max(0, limit - int(counts["anon"]))
+    except (OSError, ValueError, KeyError):  # no limit
+        return sys.maxsize
+
+
 def free_bytes(device: torch.device) -> int:
     """What this process could still allocate, counting torch's cache and any cap that it has set."""
     if device.type != "cuda":
-        import psutil
-
-        return psutil.virtual_memory().available
+        return min(psutil.virtual_memory().available, _container_room())
     index = ordinal(device)
     free, total = torch.cuda.mem_get_info(index)
     cap = int(total * torch.cuda.get_per_process_memory_fraction(index))

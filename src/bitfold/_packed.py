@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,8 +13,15 @@ from bitfold._native import Header
 from bitfold._store import Store
 from bitfold.errors import ArgumentError
 
-_STATE = ("_store", "_origin", "_weights", "_is_slice", "exact")
+_STATE = ("_handle", "_origin", "_weights", "_is_slice", "exact")
 _UNMAPPED = 1 << 62
+
+
+@dataclass(slots=True)
+class _Handle:
+    """What a tensor shares with its views, but not with its merged siblings."""
+
+    store: Store
 
 
 class _LayoutName(str):
@@ -38,7 +46,7 @@ class PackedTensor(Tensor):
     write packs the matrix anew.
     """
 
-    _store: Store
+    _handle: _Handle
     _origin: int  # where this tensor's storage starts in the matrix, in elements: merged siblings follow one another
     _weights: int  # and its length
     _is_slice: bool  # a view that is not the tensor itself, so a copy of it is not packed
@@ -56,10 +64,10 @@ class PackedTensor(Tensor):
     @classmethod
     def _over(
         cls,
-        store: Store,
+        store: Store | _Handle,
         shape: Sequence[int],
         stride: Sequence[int] | None = None,
-        offset: int = 0,
+        offset: int | torch.SymInt = 0,
         origin: int = 0,
         weights: int | None = None,
         is_slice: bool = False,
@@ -67,14 +75,20 @@ class PackedTensor(Tensor):
         dtype: torch.dtype = torch.bfloat16,
     ) -> "PackedTensor":
         stride = torch._prims_common.make_contiguous_strides_for(tuple(shape)) if stride is None else stride
-        self = Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=store.blob.device)
+        handle = _Handle(store) if isinstance(store, Store) else store
+        blob = handle.store.blob
+        self = Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=blob.device)
         weights = math.prod(shape) if weights is None else weights
-        self.__dict__.update(zip(_STATE, (store, origin, weights, is_slice, exact), strict=True))
+        self.__dict__.update(zip(_STATE, (handle, origin, weights, is_slice, exact), strict=True))
         return self  # type: ignore[return-value]
+
+    def _restrided(self, shape: Sequence[int], stride: Sequence[int]) -> "PackedTensor":
+        state = self._origin, self._weights, True, self.exact, self.dtype
+        return self._over(self._handle, shape, stride, int(self.storage_offset()), *state)
 
     def _view(self, like: Tensor, is_slice: bool, store: Store | None = None) -> "PackedTensor":
         state = self._origin, self._weights, is_slice, self.exact
-        return self._over(store or self._store, like.shape, like.stride(), like.storage_offset(), *state, like.dtype)
+        return self._over(store or self._handle, like.shape, like.stride(), like.storage_offset(), *state, like.dtype)
 
     @classmethod
     def from_blob(cls, blob: Tensor, shape: Sequence[int] | None = None) -> "PackedTensor":
@@ -87,13 +101,17 @@ class PackedTensor(Tensor):
         return cls._over(store, shape)
 
     @property
+    def _store(self) -> Store:
+        return self._handle.store
+
+    @property
     def blob(self) -> Tensor:
         """The pack, as 1-D uint8. Merged siblings share one."""
-        return self._store.blob
+        return self._handle.store.blob
 
     @property
     def layout(self) -> Any:  # type: ignore[override]
-        """ "compact", "fast", or "plain" where packing would not have saved space."""
+        """One of "compact", "fast" and, where packing would not have saved space, "plain"."""
         if type(self._store.blob) is not Tensor:  # being traced, by code that compares layouts with `is`
             return torch.strided
         return _LayoutName(_lib.LAYOUT_NAMES[self._store.header.layout])
@@ -119,7 +137,7 @@ class PackedTensor(Tensor):
         """Row `ids[...]` for every id, as an embedding gives."""
         if ids.dtype not in (torch.int32, torch.int64) or ids.device != self.device:
             raise ArgumentError(f"Ids must be integers on {self.device}, not {ids.dtype} on {ids.device}.")
-        if self._first_row() != 0 or math.prod(self.shape[:-1]) != self._store.header.rows:
+        if not self._is_whole():
             return torch.embedding(self.unpack().reshape(-1, self.shape[-1]), ids)
         return ops.lookup(self.blob, self._store.header, ids.long())
 
@@ -130,6 +148,10 @@ class PackedTensor(Tensor):
             return None
         first, rest = divmod(self._origin + int(self.storage_offset()), cols)
         return None if rest or not self.is_contiguous() else first
+
+    def _is_whole(self) -> bool:
+        """Whether this tensor's rows are exactly the pack's."""
+        return self._first_row() == 0 and math.prod(self.shape[:-1]) == self._store.header.rows
 
     def _within(self, rows: Tensor, first: int) -> Tensor:
         """This tensor as a view of unpacked `rows`, which begin at row `first`."""
@@ -161,6 +183,12 @@ class PackedTensor(Tensor):
         state = self.storage_offset(), self._origin, self._weights, self._is_slice, self.exact, self.dtype
         return ["blob"], (tuple(store.header), store.layout, store.serial, state)
 
+    def _stable_hash_for_caching(self) -> str:
+        """Compiled code has the header built in, so torch's caches must tell headers apart."""
+        return repr(
+            (self.shape, self.stride(), self.device, self.requires_grad, self.blob.shape, self.__tensor_flatten__())
+        )
+
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], facts: Any, shape: Any, stride: Any) -> "PackedTensor":
         header, layout, serial, state = facts
@@ -173,6 +201,13 @@ class PackedTensor(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         """Offload hooks, `Module.to` and LoRA merges assign to this. Only bf16 matrices are packed."""
+        if self._joins_siblings(value):
+            # Views taken earlier keep the old values, as they would with an ordinary tensor.
+            store, value = self._store, value.detach()
+            self._handle.store = Store(store.blob, store.header, store.layout, store.serial)
+            self._handle = _Handle(store)
+            self.detach().copy_(value)
+            return
         if not isinstance(value, PackedTensor):
             if value.dtype != torch.bfloat16 or value.dim() < 2 or not (value.is_cpu or value.is_cuda):
                 plain = value.detach()
@@ -183,6 +218,15 @@ class PackedTensor(Tensor):
             value = pack_strided(value, self._store.layout, self.exact)
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.__dict__.update({name: value.__dict__[name] for name in _STATE})
+
+    def _joins_siblings(self, value: Tensor) -> bool:
+        """Whether `value` is new values for a merged sibling. Alone, it would leave dead rows in the shared pack."""
+        store = self._store
+        if self._is_slice or self._weights == store.header.rows * store.header.cols:
+            return False
+        if isinstance(value, PackedTensor) and (value._store.serial, value._origin) == (store.serial, self._origin):
+            return False  # the same pack, or a copy that the siblings will move to as well
+        return (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device)
 
     def data_ptr(self) -> int:
         """Tells tensors apart, which is how accelerate finds tied weights. No bf16 lies there, so it is unmapped."""
@@ -209,7 +253,12 @@ class PackedTensor(Tensor):
         flags = self.exact, self.requires_grad, isinstance(self, torch.nn.Parameter)
         return _unpickle, (self._store, tuple(self.shape), self.stride(), self._origin, *flags)
 
+    def __format__(self, spec: str) -> str:
+        return format(self.unpack() if self._is_slice else repr(self), spec)
+
     def __repr__(self) -> str:  # type: ignore[override]
+        if self._is_slice and type(self.blob) is Tensor:
+            return repr(self.unpack())
         layout = _lib.LAYOUT_NAMES[self._store.header.layout]
         return (
             f"PackedTensor(shape={tuple(self.shape)}, layout='{layout}', nbytes={self.nbytes}, device='{self.device}')"
@@ -223,7 +272,7 @@ def _unpickle(store: Store, shape: Any, stride: Any, origin: int, exact: bool, g
 
 def pack_strided(weight: Tensor, layout: int, exact: bool = False) -> PackedTensor:
     """Packs `weight` in the order of its memory, so that the result has the same strides."""
-    order = sorted(range(weight.dim()), key=lambda dim: -weight.stride(dim))
+    order = sorted(range(weight.dim()), key=lambda dim: -weight.stride()[dim])
     ordered = weight.detach() if weight.is_contiguous() else weight.detach().permute(order)
     if not ordered.is_contiguous():
         weight = ordered = weight.detach().contiguous()

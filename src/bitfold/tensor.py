@@ -89,7 +89,7 @@ def _linear(x: Tensor, packed: PackedTensor, bias: Tensor | None, exact: bool) -
     if problem := _products.mismatch(x, packed, bias):
         raise ArgumentError(problem)
     if exact and not packed.exact:
-        packed = packed.view_as(packed)
+        packed = packed.view_as(packed)  # type: ignore[assignment]
         packed.exact = True
     elif not (packed.exact or packed.requires_grad) and (y := _products.fused(x, packed, bias)) is not None:
         return y
@@ -121,8 +121,7 @@ def _grouped_linear(x: Tensor, packed: PackedTensor, ids: Tensor, bias: Tensor |
         raise ArgumentError(f"Ids of shape {tuple(ids.shape)} do not match an input of shape {tuple(x.shape)}.")
     groups, rows, cols = packed.shape
     flat, pairs = x.reshape(-1, cols), ids.reshape(-1).long()
-    readable = packed._first_row() == 0 and groups * rows == packed._store.header.rows
-    if readable and not (exact or packed.exact or packed.requires_grad):
+    if packed._is_whole() and not (exact or packed.exact or packed.requires_grad):
         return _products.grouped(flat, packed._store, groups, pairs, bias).view(*ids.shape, rows)
     y = flat.new_zeros(len(pairs), rows)
     for group in pairs.unique().tolist():

@@ -81,19 +81,22 @@ def _leave(module: nn.Module, args: Any, output: Any) -> None:
 
 
 def _unchanged(x: Tensor, shared: _Shared, serial: int, last: bool) -> bool:
-    """Inference tensors count no writes. So the first call with one compares values, and later ones trust it."""
+    """Inference tensors count no writes, so their values are compared.
+
+    That would make a GPU wait, so there the first call with a telling input answers for later ones.
+    """
     if shared.witness is None:
         return not x.is_inference() or _steady.get(serial, False)
-    same = torch.equal(x.view(torch.int16), shared.witness.view(torch.int16))
-    if last or not same:
+    same = torch.equal(x, shared.witness)
+    if x.is_cuda and (last or not same) and shared.witness.any() and shared.witness.isfinite().all():
         _steady.setdefault(serial, same)
     return same
 
 
 def _witness(x: Tensor, serial: int) -> Tensor | None:
-    if not x.is_inference() or serial in _steady or not x.numel() or x.dtype != torch.bfloat16:
+    if not x.is_inference() or (x.is_cuda and (serial in _steady or torch.cuda.is_current_stream_capturing())):
         return None
-    return None if x.is_cuda and torch.cuda.is_current_stream_capturing() else x.clone()
+    return x.clone()
 
 
 def _merged_linear(x: Tensor, weight: PackedTensor, bias: Tensor | None, biases: list[Tensor | None]) -> Tensor:

@@ -12,20 +12,23 @@ from torch import nn
 # Gives the members to add. It is called with the host class, and must be importable so that modules can be pickled.
 Members = Callable[..., dict[str, Any]]
 
+_KEPT = ("__module__", "__qualname__", "__doc__", "config_class")
+
 
 @cache
-def _subclass(host: type[nn.Module], members: Members, args: tuple[Any, ...]) -> type[nn.Module]:
+def _subclass(host: Any, members: Members, args: tuple[Any, ...]) -> type[nn.Module]:
     recipe = (*getattr(host, "_bitfold_recipe", (host,)), (members, args))
 
     def reduce(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
         return _blank, recipe, self.__getstate__()
 
     # The name stays, since device maps and adapters find modules by it.
-    own = {"_bitfold_recipe": recipe, "__reduce_ex__": reduce, "__module__": host.__module__}
-    return type(host.__name__, (host,), members(host, *args) | own)
+    kept = {name: getattr(host, name) for name in _KEPT if hasattr(host, name)}
+    own = {"_bitfold_recipe": recipe, "__reduce_ex__": reduce}
+    return type(host.__name__, (host,), kept | members(host, *args) | own)
 
 
-def _blank(host: type[nn.Module], *steps: tuple[Members, tuple[Any, ...]]) -> nn.Module:
+def _blank(host: Any, *steps: tuple[Members, tuple[Any, ...]]) -> nn.Module:
     for members, args in steps:
         host = _subclass(host, members, args)
     return object.__new__(host)
@@ -33,4 +36,5 @@ def _blank(host: type[nn.Module], *steps: tuple[Members, tuple[Any, ...]]) -> nn
 
 def extend(module: nn.Module, members: Members, *args: Any) -> None:
     if (members, args) not in getattr(module, "_bitfold_recipe", ()):
-        module.__class__ = _subclass(type(module), members, args)
+        host: Any = type(module)
+        module.__class__ = _subclass(host, members, args)

@@ -1,6 +1,5 @@
 """Replaces a module's weights with packed ones."""
 
-import logging
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -15,15 +14,16 @@ from bitfold._packed import pack_strided
 from bitfold._store import Store
 from bitfold.errors import ArgumentError, OutOfMemoryError
 from bitfold.nn import experts, linear, siblings
-from bitfold.nn.summary import reason_to_skip, summarize
+from bitfold.nn.summary import reason_to_skip, report
 from bitfold.tensor import PackedTensor
 
 M = TypeVar("M")
 
-log = logging.getLogger("bitfold")
-
 # Libraries whose models get more than packed weights, and who adds it. Loaded by name, as plug-ins, only when in use.
-_HOSTS = {"transformers.modeling_utils": "bitfold.integrations.transformers"}
+_HOSTS = {
+    "transformers.modeling_utils": "bitfold.integrations.transformers",
+    "diffusers.models.modeling_utils": "bitfold.integrations.diffusers",
+}
 
 
 @dataclass(eq=False)
@@ -52,6 +52,9 @@ class Slot:
         owner, name = self.places[0]
         if name in experts.projections(owner):
             return bool(owner.is_transposed)
+        up, down = (owner._parameters.get(each) for each in ("gate_up_proj", "down_proj"))
+        if name in ("gate_up_proj", "down_proj") and up is not None and down is not None and down.dim() == 3:
+            return up.shape[1:] == (down.shape[2], 2 * down.shape[1])  # experts with a `bmm` of their own
         return type(owner).__name__ == "Conv1D" and self.get().dim() == 2
 
 
@@ -163,10 +166,7 @@ def compress(module: M, layout: str = "auto", exact: bool = False, merge: bool =
                 f"compress takes a torch module, not a {type(module).__name__}. For a tensor, use pack."
             )
         root = nn.ModuleDict({name: part for name, part in parts.items() if isinstance(part, nn.Module)})
-    before = summarize(root)
-    if not before.packed_source_bytes and not any(
-        w.dtype == torch.bfloat16 and not w.is_meta for w in root.parameters()
-    ):
+    if not any(weight.dtype == torch.bfloat16 and not weight.is_meta for weight in root.parameters()):
         raise ArgumentError(
             "The module has no bf16 weights in memory. Load it with dtype=torch.bfloat16 or, if rounding is fine, "
             "call .bfloat16() first."
@@ -184,5 +184,5 @@ def compress(module: M, layout: str = "auto", exact: bool = False, merge: bool =
     for host, integration in _HOSTS.items():
         if host in sys.modules:
             import_module(integration).after_compress(root)
-    log.info("%s", summarize(root))
+    report(root)
     return module

@@ -38,6 +38,8 @@ def find(root: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Linear]]]:
             layer = getattr(child, "base_layer", child)  # under a PEFT adapter
             if type(layer) not in (nn.Linear, PackedLinear) or not (role := _role(name)):
                 continue
+            if "forward" in vars(layer):  # already wrapped, as by accelerate, around the class's present forward
+                continue
             key, place = role
             if not (crossing and place == 0 and len(_ROLES[key[0]]) == 3):  # there, queries have their own input
                 runs.setdefault((key, layer.in_features, layer.bias is None), {})[place] = layer

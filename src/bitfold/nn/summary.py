@@ -1,5 +1,6 @@
 """How much of a module is packed, and why the rest is not."""
 
+import logging
 from dataclasses import dataclass, field
 
 import torch
@@ -72,7 +73,14 @@ def summarize(module: nn.Module) -> Summary:
                 summary.layouts.add(str(weight.layout))
                 continue
             summary.held_bytes += size
-            elsewhere = None if weight.is_cpu or weight.is_cuda else f"on the {weight.device.type} device"
+            elsewhere = None if parameter.is_cpu or parameter.is_cuda else f"on the {parameter.device.type} device"
             reason = reason_to_skip(name, owner, parameter) or elsewhere or "packing would not make it smaller"
             summary.skipped.setdefault(reason, {})[name] = size
     return summary
+
+
+def report(module: nn.Module) -> None:
+    """Logs the summary, as a warning if enough was skipped for the user to miss the memory."""
+    summary = summarize(module)
+    missed = summary.share_packed < 0.9 and summary.source_bytes - summary.packed_source_bytes > 1e6
+    logging.getLogger("bitfold").log(logging.WARNING if missed else logging.INFO, "%s", summary)

@@ -1,9 +1,9 @@
 """`from_pretrained`."""
 
 import copy
+import gc
 import logging
 import os
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,11 +12,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from bitfold import tensor
 from bitfold.checkpoint import Checkpoint, CheckpointError, guard, resolve
-from bitfold.errors import ArgumentError, BitfoldError
-from bitfold.integrations.transformers import reading
+from bitfold.errors import ArgumentError
+from bitfold.integrations.transformers import reading, saving
+from bitfold.integrations.transformers.generation import accelerate_generate
 from bitfold.integrations.transformers.placement import CPU, Placement, too_little_memory
 from bitfold.integrations.transformers.quantizer import Abort, Loader, LoaderConfig
-from bitfold.nn import mixed, packing, summarize
+from bitfold.nn import mixed, mixins, packing
+from bitfold.nn.summary import report
 
 log = logging.getLogger("bitfold")
 
@@ -38,7 +40,7 @@ def from_pretrained(
 
     `exact` and `merge` are as for `compress`. A packed folder's checksums are always checked; `verify` also decodes
     each tensor and checks it against the source's SHA-256. `model_class` overrides the class that the config
-    names. Other arguments are transformers' own, such as `revision`, `attn_implementation`, `device_map` and `max_memory`.
+    names. Other arguments are transformers' own, such as `revision`, `device_map` and `max_memory`.
     """
     tensor.choose_layout(layout, CPU, 0, 0)
     for name in _UNSUPPORTED:
@@ -56,32 +58,26 @@ def from_pretrained(
     )
     loader = Loader(placement, exact, merge, verify, cast=dtype in _BF16)
     wants_info = hf_kwargs.pop("output_loading_info", False)
+    remote = hub if hf_kwargs.pop("trust_remote_code", None) else None
     try:
         with torch.inference_mode(False):
-            model, info = _load(
-                checkpoint, loader, hub if hf_kwargs.pop("trust_remote_code", None) else None, hf_kwargs
-            )
+            model, info = _load(checkpoint, loader, remote, hf_kwargs)
         return (model, info) if wants_info else model
-    except Abort as abort:
-        failure = abort.__cause__ or abort
-    except Exception as error:
-        failure = error
-    if isinstance(failure, torch.OutOfMemoryError):
-        failure = too_little_memory(checkpoint.name, loader.device)
-    elif not isinstance(failure, BitfoldError) and (
-        isinstance(failure, MemoryError) or "can't allocate memory" in str(failure)
-    ):
-        failure = too_little_memory(checkpoint.name, CPU)
-    del loader  # The traceback would keep the half-loaded model alive while the caller tries something else.
-    try:
-        raise failure
-    finally:
-        del failure
+    except (Abort, Exception) as caught:
+        error = (caught.__cause__ or caught) if isinstance(caught, Abort) else caught
+        on_host = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+        if not on_host and not isinstance(error, torch.OutOfMemoryError):
+            raise error from error.__cause__
+        full = CPU if on_host else loader.device
+    # Raised afresh, so that no traceback keeps the half-loaded model while the caller tries something else.
+    del error, loader
+    gc.collect()
+    raise too_little_memory(checkpoint.name, full)
 
 
 def _load(checkpoint: Checkpoint, loader: Loader, remote: dict[str, Any] | None, kwargs: dict[str, Any]) -> Any:
     kind = kwargs.pop("model_class", None)
-    if kind is not None and not (isinstance(kind, type) and issubclass(kind, PreTrainedModel)):
+    if kind is not None and PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise ArgumentError("model_class must be one model's own class, such as T5EncoderModel, not an Auto class.")
     if isinstance(config := kwargs.pop("config", None), PreTrainedConfig):
         config = copy.deepcopy(config)
@@ -118,7 +114,7 @@ def _load(checkpoint: Checkpoint, loader: Loader, remote: dict[str, Any] | None,
     _keep_types(model, loader.kept)
     loader.placement.finish(model)
     after_compress(model)
-    log.info("%s", summarize(model))
+    report(model)
     return model, info
 
 
@@ -134,11 +130,10 @@ def _keep_types(model: nn.Module, kept: dict[str, torch.dtype]) -> None:
 
 
 def after_compress(root: nn.Module) -> None:
-    """Speeds up `generate` on the outermost transformers models in `root`."""
-    if not isinstance(root, PreTrainedModel):
+    """Adapts `generate` and `save_pretrained` on the outermost transformers models in `root`."""
+    if isinstance(root, PreTrainedModel):
+        mixins.extend(root, saving.members)
+        accelerate_generate(root)
+    else:
         for child in root.children():
             after_compress(child)
-    elif root.can_generate() and find_spec("bitfold.integrations.transformers.generation"):
-        from bitfold.integrations.transformers.generation import accelerate_generate
-
-        accelerate_generate(root)

@@ -69,12 +69,10 @@ def model_class(checkpoint: Checkpoint, config: Any, remote: dict[str, Any] | No
         return add_generation_mixin_to_remote_model(found)
     for name in config.architectures or ():
         found = getattr(transformers, str(name), None)
-        if isinstance(found, type) and issubclass(found, PreTrainedModel) and found.config_class is type(config):
+        if isinstance(found, type) and issubclass(found, PreTrainedModel):
             return found
     for task in _TASKS:
         if type(config) in (mapping := getattr(transformers, f"Auto{task}")._model_mapping):
             found = mapping[type(config)]
-            found = found[0] if isinstance(found, tuple | list) else found
-            if found.config_class is type(config):
-                return found
+            return found[0] if isinstance(found, tuple | list) else found
     raise CheckpointError(f"transformers has no model class for {checkpoint.name}. Name one in its `architectures`.")

@@ -4,6 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Iterator
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,22 @@ def save_pretrained(model: Any, path: str | os.PathLike[str]) -> None:
 
     layout = "fast" if summarize(model).layouts == {"fast"} else "compact"
     checkpoint.save(path, _source_tensors(model), write_configs, layout=layout)
+
+
+def members(host: Any) -> dict[str, Any]:
+    """Lets transformers' own `model.save_pretrained` go on writing an ordinary bf16 checkpoint."""
+
+    @wraps(host.save_pretrained)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) < 3 and not getattr(self, "_hf_peft_config_loaded", False):  # else it saves only adapters
+            state = kwargs.get("state_dict") or _held_once(self)
+            kwargs["state_dict"] = {
+                name: value.cpu().unpack() if isinstance(value, PackedTensor) else value  # type: ignore[attr-defined]
+                for name, value in state.items()
+            }
+        return host.save_pretrained(self, *args, **kwargs)
+
+    return {"save_pretrained": save_pretrained}
 
 
 def _held_once(model: Any) -> dict[str, Tensor]:
