@@ -13,7 +13,7 @@ from bitfold.reports import doctor, selftest
 def test_a_working_machine_passes(device):
     report = bitfold.doctor()
     passed = {check["name"] for check in report["checks"] if check["status"] == "ok"}
-    assert {"library", "torch", "self-test, " + ("cpu" if device == "cpu" else "cuda:0")} <= passed
+    assert {"library", "header", "torch", "self-test, " + ("cpu" if device == "cpu" else "cuda:0")} <= passed
     assert report["ok"], str(report)
 
 

@@ -46,7 +46,7 @@ def doctor() -> Report:
     checks = list(_versions())
     devices: list[str] = []
     try:
-        checks.append(_library())
+        checks += [_library(), _header()]
     except BitfoldError as error:
         remedy = "Unset BITFOLD_LIBRARY." if os.environ.get("BITFOLD_LIBRARY") else f"{_REBUILD}."
         checks.append(Check("library", "problem", str(error), remedy))
@@ -90,6 +90,12 @@ def _library() -> Check:
     if api < _lib.API_VERSION:
         return Check("library", "problem", f"{detail}; the package needs API {_lib.API_VERSION}", f"{_REBUILD}.")
     return Check("library", "ok", detail)
+
+
+def _header() -> Check:
+    if (path := _lib.header_path()).is_file():
+        return Check("header", "ok", str(path))
+    return Check("header", "note", f"{path} is missing; only C programs need it", f"{_REBUILD}.")
 
 
 def _read(path: str) -> str:
