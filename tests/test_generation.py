@@ -128,6 +128,17 @@ def test_beam_search_attends_to_packed_pages(device, calls, kind):
     torch.testing.assert_close(out.sequences_scores, expected.sequences_scores, atol=0.2, rtol=0)
 
 
+@pytest.mark.parametrize("exact", [False, True])
+@torch.no_grad()
+def test_a_hand_written_loop_fuses_unless_exact(device, calls, exact):
+    model, ids = bitfold.compress(decoder("mistral", device), exact=exact), prompts(device, tokens=40)["input_ids"]
+    logits = []
+    for cache in (bitfold.PackedCache(model.config), DynamicCache(config=model.config)):
+        logits.append([model(part, past_key_values=cache).logits for part in ids.split([38, 1, 1], dim=1)][-1])
+    assert calls["attend"] == (0 if exact else 4) and same(*logits) == exact
+    torch.testing.assert_close(*logits, atol=0.05, rtol=0.05)
+
+
 def test_adapters_and_embedded_prompts_are_honoured(device, calls):
     peft = pytest.importorskip("peft")
     model, inputs = bitfold.compress(decoder("llama", device)), prompts(device)

@@ -50,6 +50,20 @@ void pack_sheet(const Cache& cache, const u32* plain, u32* planes, SheetHeader& 
   header = {base | count << 8 | (words ? 0 : patches[1] << 16), words ? u32(at) : patches[0]};
 }
 
+// `decode_lane` for a whole step, in loops that compilers vectorise.
+void decode_step(const u32* plane, u32 base, u32* plain) {
+  u32 highs[kLowWords];
+  for (int i = 0; i < kLowWords / 2; i++) {
+    const u32 nibbles = plane[kLowWords + i];
+    highs[2 * i] = (nibbles & 0x87878787) + base * 0x01010101;
+    highs[2 * i + 1] = ((nibbles << 4 | nibbles >> 28) & 0x87878787) + base * 0x01010101;
+  }
+  const u8 *low = reinterpret_cast<const u8*>(plane), *high = reinterpret_cast<const u8*>(highs);
+  u16 values[kStepValues];
+  for (int i = 0; i < kStepValues; i++) values[i] = u16(low[i] | high[i] << 8);
+  for (int i = 0; i < 2 * kLanes; i++) memcpy(plain + pair_word(0, i / 2, i % 2 * 4), values + 8 * i, 16);
+}
+
 void unpack_sheet(const Cache& cache, const u32* planes, SheetHeader header, u32* plain) {
   const u32 count = header.count();
   if (count == kLost) {
@@ -57,14 +71,10 @@ void unpack_sheet(const Cache& cache, const u32* planes, SheetHeader header, u32
     return;
   }
   for (int step = 0; step < cache.steps(); step++, planes += kPlaneWords) {
-    for (int lane = 0; lane < kLanes; lane++) {
-      u32 pairs[kPairs];
-      decode_lane(planes + 4 * lane, planes + kLowWords + 2 * lane, header.base(), pairs);
-      if (count == kDense) {
-        const u32* corrections = cache.spill + header.back + step * kDenseStepWords + 2 * lane;
-        for (int p = 0; p < kPairs; p++) pairs[p] ^= correction_of(corrections, p);
-      }
-      for (int p = 0; p < kPairs; p++) plain[pair_word(step, lane, p)] = pairs[p];
+    decode_step(planes, header.base(), plain + pair_word(step, 0, 0));
+    for (int lane = 0; count == kDense && lane < kLanes; lane++) {
+      const u32* corrections = cache.spill + header.back + step * kDenseStepWords + 2 * lane;
+      for (int p = 0; p < kPairs; p++) plain[pair_word(step, lane, p)] ^= correction_of(corrections, p);
     }
   }
   const u32 inlined[2] = {header.back, header.front >> 16};
@@ -100,8 +110,8 @@ void to_rows(const u32* plain, int head_size, u16* rows) {
         const int row = lane / 4 + p % 2 * 8, col = lane % 4 * 2 + p / 2 * 8;
         u16* at = rows + channel + (kIsValue ? col * head_size + row : row * head_size + col);
         const u32 pair = *plain++;
-        at[0] = u16(pair);
-        at[kIsValue ? head_size : 1] = u16(pair >> 16);
+        memcpy(at, &pair, kIsValue ? 2 : 4);
+        if (kIsValue) at[head_size] = u16(pair >> 16);
       }
     }
   }

@@ -33,8 +33,12 @@ def runs_on(device: torch.device) -> bool:
     return device.type == "cuda" and has_kernels(device.index)
 
 
-def is_exact(model: nn.Module) -> bool:
-    return any(getattr(parameter, "exact", False) for parameter in model.parameters())
+def may_fuse(model: Any) -> bool:
+    """Whether an eager step may attend straight to packed pages."""
+    if torch.compiler.is_compiling() or not runs_on(model.device):
+        return False
+    parameters = (parameter for module in lean.modules_of(model) for parameter in module._parameters.values())
+    return not any(getattr(parameter, "exact", False) for parameter in parameters)
 
 
 def obstacle(model: Any, input_ids: Tensor, kwargs: dict[str, Any]) -> str | None:
