@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from bitfold.cli.options import Layout, Revision
-from bitfold.cli.output import JsonFlag, progress
+from bitfold.cli.output import JsonFlag, err, progress
 from bitfold.cli.reporting import HtmlFile, KvCache, KvCacheOption, report
 
 
@@ -39,8 +39,12 @@ def command(
     """Compare a packed model's perplexity, logits and answers with bf16's."""
 
     def run() -> dict[str, Any]:
+        import transformers
+
         from bitfold.reports.evaluate import PROMPTS, evaluate
 
+        if not err.is_terminal:
+            transformers.logging.disable_progress_bar()
         return evaluate(
             model,
             text,
