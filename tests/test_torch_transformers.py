@@ -8,9 +8,10 @@ import weakref
 
 import pytest
 import torch
+import torch_families
 from safetensors.torch import load_file, save_file
 from torch_helpers import distance, logits, native_calls, same_bits, tiny_model, token_ids
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import bitfold
 from bitfold import BitfoldError, PackedTensor, _native
@@ -56,7 +57,8 @@ def test_both_modes(source, device):
     assert (model.dtype, model.device.type) == (torch.bfloat16, device)
     assert same_bits(logits(bitfold.from_pretrained(source, device, exact=True)), expected)
     assert same_bits(logits(bitfold.compress(reference(source, device))), logits(model))
-    assert same_bits(logits(copy.deepcopy(model)), logits(model))
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert same_bits(logits(other), logits(model))
 
 
 @pytest.mark.slow
@@ -87,6 +89,42 @@ def test_tied_embeddings(tmp_path, device, head):
     for loaded in (model, bitfold.from_pretrained(tmp_path / "packed", device, exact=True)):
         assert same_bits(logits(loaded), expected) and isinstance(loaded.lm_head.weight, PackedTensor)
         assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == (head != "different")
+
+
+def test_tied_only_in_the_text_config(tmp_path):
+    model = torch_families.build("llava")
+    model.config.tie_word_embeddings = model.config.text_config.tie_word_embeddings = True
+    type(model)(model.config).bfloat16().save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["tie_word_embeddings"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = bitfold.from_pretrained(tmp_path, "cpu", exact=True)
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    assert same_bits(logits(model), logits(AutoModelForImageTextToText.from_pretrained(tmp_path)))
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_on_request(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    folder = saved(tmp_path / "source")
+    expected, config = logits(reference(folder)), json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text(OWN_CODE)
+    with pytest.raises(BitfoldError, match="trust_remote_code"):
+        bitfold.from_pretrained(folder)
+    bitfold.save_pretrained(bitfold.from_pretrained(folder, "cpu", trust_remote_code=True), tmp_path / "packed")
+    model = bitfold.from_pretrained(tmp_path / "packed", "cpu", exact=True, trust_remote_code=True)
+    assert type(model).__name__ == "OwnModel" and same_bits(logits(model), expected)
 
 
 @pytest.mark.parametrize("settings", [{}, {"kind": "qwen3_moe", **MOE}, {"kind": "gpt2"}], ids=["llama", "moe", "gpt2"])

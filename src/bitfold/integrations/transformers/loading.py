@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from bitfold import tensor
 from bitfold.checkpoint import Checkpoint, CheckpointError, guard, resolve
-from bitfold.errors import ArgumentError
+from bitfold.errors import ArgumentError, BitfoldError
 from bitfold.integrations.transformers import reading, saving
 from bitfold.integrations.transformers.generation import accelerate_generate
 from bitfold.integrations.transformers.placement import CPU, Placement, too_little_memory
@@ -66,7 +66,7 @@ def from_pretrained(
     except (Abort, Exception) as caught:
         error = (caught.__cause__ or caught) if isinstance(caught, Abort) else caught
         on_host = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
-        if not on_host and not isinstance(error, torch.OutOfMemoryError):
+        if isinstance(error, BitfoldError) or not (on_host or isinstance(error, torch.OutOfMemoryError)):
             raise error from error.__cause__
         full = CPU if on_host else loader.device
     # Raised afresh, so that no traceback keeps the half-loaded model while the caller tries something else.

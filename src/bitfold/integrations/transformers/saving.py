@@ -11,12 +11,15 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from bitfold import checkpoint
 from bitfold.errors import ArgumentError
 from bitfold.nn import summarize
 from bitfold.nn.summary import resting
 from bitfold.tensor import PackedTensor, standalone
+
+_OWN_CODE = "transformers_modules."  # where a checkpoint's own Python files are imported
 
 
 def save_pretrained(model: Any, path: str | os.PathLike[str]) -> None:
@@ -33,6 +36,8 @@ def save_pretrained(model: Any, path: str | os.PathLike[str]) -> None:
         config = copy.deepcopy(model.config)
         config.architectures, config.dtype = [type(model).__name__], "bfloat16"
         config.save_pretrained(folder)
+        if type(model).__module__.startswith(_OWN_CODE):
+            custom_object_save(model, folder)
         if model.can_generate():
             # Its own `save_pretrained` refuses settings that many published models have.
             model.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
