@@ -210,6 +210,18 @@ def test_plain_transformers_refuses_a_packed_folder(tmp_path, lenient):
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "packed")("w0 w1").input_ids == [3, 4]
 
 
+def test_the_guard_holds_for_a_vision_model_s_text_part(tmp_path):
+    import transformers
+
+    source = write_model(tmp_path / "source")
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "vocab_size": 32, "intermediate_size": 32}
+    transformers.Llama4Config(text_config=sizes | {"intermediate_size_mlp": 32}).save_pretrained(source)
+    cli("pack", source, tmp_path / "packed", "--json").json()
+    assert resolve(tmp_path / "packed").config == resolve(source).config
+    with pytest.raises(ValueError, match=r"bitfold\.from_pretrained"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "packed", ignore_mismatched_sizes=True)
+
+
 def test_a_packed_file_without_its_manifest_is_refused(tmp_path):
     cli("pack", write_model(tmp_path / "source"), tmp_path / "packed", "--json").json()
     assert_is_the_model(tmp_path / "packed" / "model.safetensors")

@@ -233,6 +233,20 @@ def test_lora_loads_fuses_and_unloads(source, expected, device, exact):
         assert torch.equal(image, reference) if exact else assert_close(image, reference) is None
 
 
+@pytest.mark.slow
+def test_a_video_model_with_layers_that_it_keeps_in_fp32(tmp_path, device):
+    torch.manual_seed(0)
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 64, "text_dim": 128, "ffn_dim": 256, "num_layers": 2}
+    diffusers.WanTransformer3DModel(**sizes).bfloat16().save_pretrained(tmp_path / "source")
+    packing.pack(resolve(tmp_path / "source"), tmp_path / "packed")
+    plain = diffusers.WanTransformer3DModel.from_pretrained(tmp_path / "source", dtype=torch.bfloat16).to(device)
+    model = bitfold.from_pretrained(tmp_path / "packed", device, exact=True)
+    inputs = [value.to(device) for value in (matrix(1, 16, 2, 4, 4) * 50, torch.tensor([500]), matrix(1, 8, 128) * 50)]
+    with torch.no_grad():
+        assert same_bits(model(*inputs).sample, plain(*inputs).sample)
+    assert summarize(model).share_packed > 0.6 and "float32, not bf16" in summarize(model).skipped
+
+
 def test_faults_name_the_tensor(source, packed, tmp_path):
     damaged = shutil.copytree(packed("flux"), tmp_path / "damaged")
     flip_bit(damaged / "transformer" / WEIGHTS, -1)

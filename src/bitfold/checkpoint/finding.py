@@ -197,4 +197,4 @@ class _Opener:
             folder.fetch([*chosen.files, *files])
         used = {*chosen.files, *files, *(f"{name}/" for name in parts)}
         left_out = [name for name in listing if name not in used]
-        return Checkpoint(folder, config, _plain_shards(folder, chosen), files, left_out, components, single=bool(file))
+        return Checkpoint(folder, config, _plain_shards(folder, chosen), files, left_out, components, named_file=file)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
@@ -15,7 +16,12 @@ from bitfold.checkpoint.files import CheckpointError
 from bitfold.checkpoint.folder import Folder
 from bitfold.checkpoint.header import Header, parse_header
 
-_LIST_TIMEOUT_SECONDS = 30
+_LIST_TIMEOUT_SECONDS = 15
+
+
+class _NoBar(hub.utils.tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
 
 
 @dataclass(frozen=True)
@@ -92,13 +98,17 @@ class HubFolder(Folder):
         repository = self._repository
         with self._explained():
             # By branch, not by commit, so that the cache can find the model again when offline.
-            hub.snapshot_download(
-                repository.id,
-                revision=repository.revision,
-                token=repository.token,
-                cache_dir=repository.cache_dir,
-                allow_patterns=[glob.escape(self._prefix + name) for name in wanted],
-            )
+            options: Any = {
+                "revision": repository.revision,
+                "token": repository.token,
+                "cache_dir": repository.cache_dir,
+            }
+            if any(name.endswith(".safetensors") for name in wanted):
+                patterns = [glob.escape(self._prefix + name) for name in wanted]
+                hub.snapshot_download(repository.id, allow_patterns=patterns, **options)
+            else:
+                for name in wanted:
+                    hub.hf_hub_download(repository.id, self._prefix + name, tqdm_class=_NoBar, **options)
         if not all((self.root / name).exists() for name in wanted):
             raise CheckpointError(f"The download of {self.label} was cut off, or the model changed. Run again.")
 

@@ -71,7 +71,7 @@ class Checkpoint:
         left_out: list[str] | None = None,
         components: dict[str, Checkpoint] | None = None,
         manifest: Manifest | None = None,
-        single: bool = False,
+        named_file: str | None = None,
     ) -> None:
         self._folder = folder
         self.name = folder.label
@@ -85,15 +85,24 @@ class Checkpoint:
         self.left_out = left_out or []  # files and folders that are no part of the model
         self.components = components or {}
         self.manifest = manifest
-        self.single = single  # the user named a file, not its folder
+        self.named_file = named_file  # if the user named a file, not its folder
 
     @property
     def packed(self) -> bool:
         return self.manifest is not None
 
+    @property
+    def single(self) -> bool:
+        return self.named_file is not None
+
     def path(self, name: str) -> Path:
         """One of the checkpoint's files, downloaded if need be."""
         return self._folder.path(name)
+
+    def download(self) -> None:
+        """Fetches what `resolve(download=False)` left on the Hub."""
+        for _, part in self.walk():
+            part._folder.fetch([*part.shards, *part.files])
 
     @contextmanager
     def readable_folder(self) -> Iterator[Path]:
@@ -174,7 +183,11 @@ class Checkpoint:
             file.seek(header_bytes + self.shards[info.file].header.entries[info.name].start)
             for start in range(0, len(out), CHUNK_BYTES):
                 chunk = out[start : start + CHUNK_BYTES].data
-                if file.readinto(chunk) != len(chunk):
+                try:
+                    count = file.readinto(chunk)
+                except OSError as error:
+                    raise CheckpointError(f"Cannot read tensor {info.name} from {path}: {error.strerror}.") from error
+                if count != len(chunk):
                     raise CheckpointError(f"{path} is truncated: it ends inside tensor {info.name}. {FETCH_AGAIN}")
                 if info.record:
                     digest.update(chunk)

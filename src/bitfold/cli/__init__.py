@@ -13,6 +13,9 @@ from bitfold.text import clean
 __all__ = ["main"]
 
 
+_OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc", "start new thread", "failed to map segment")
+
+
 class _Stopped(BaseException):
     """A signal, raised so that half-written output is cleared away."""
 
@@ -30,7 +33,7 @@ def _explain(error: BaseException) -> str:
         return str(ours)
     for link in chain:
         text = str(link).lower()
-        if isinstance(link, MemoryError) or "out of memory" in text or "allocate memory" in text:
+        if isinstance(link, MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
             place = "The GPU" if "cuda" in text else "This machine"
             return f"{place} ran out of memory. Close other programs or use a smaller model; see `bitfold fit`."
     text = str(error).strip()

@@ -71,6 +71,7 @@ class Chat:
             transformers.logging.disable_progress_bar()
         if checkpoint.config is None:
             raise CheckpointError(f"{checkpoint.name} has no config.json, which says what model to build. Add one.")
+        self._checkpoint = checkpoint
         self._tokenizer = _load_tokenizer(checkpoint)
         self._max_new_tokens = max_new_tokens
         self._sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
@@ -78,10 +79,12 @@ class Chat:
         self._messages: list[dict[str, str]] = []
         self._model: Any = None
 
-    def load(self, name: str, **options: Any) -> dict[str, Any]:
+    def load(self, **options: Any) -> dict[str, Any]:
         """Loads the model, and tells what that came to."""
         start = time.perf_counter()
-        self._model = model = bitfold.from_pretrained(name, **options)
+        checkpoint, name = self._checkpoint, self._checkpoint.name
+        # By its path, so that the Hub is not asked again.
+        self._model = model = bitfold.from_pretrained(checkpoint.folder / (checkpoint.named_file or ""), **options)
         if not model.can_generate() or model.main_input_name != "input_ids":
             raise ArgumentError(f"{name} is a {type(model).__name__}, which does not answer text. Use a chat model.")
         summary = summarize(model)

@@ -92,11 +92,12 @@ def command(
     if checkpoint.components and not checkpoint.tensors:
         raise ArgumentError(f"{model} is a diffusers pipeline, not a language model. Use bitfold.from_pretrained.")
     checkpoint.require_bf16()
+    checkpoint.download()
     with err.status("Starting"):
         from bitfold.cli.chat import Chat
 
-    chat = Chat(resolve(model, revision=revision), max_new_tokens, temperature, kv_cache is KvCache.packed)
-    facts = chat.load(model, revision=revision, device=device, layout=layout.value, exact=exact)
+    chat = Chat(checkpoint, max_new_tokens, temperature, kv_cache is KvCache.packed)
+    facts = chat.load(device=device, layout=layout.value, exact=exact)
     if prompt is None:
         note(_memory(facts))
     turns = []
