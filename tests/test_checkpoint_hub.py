@@ -82,6 +82,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_only_the_model_is_downloaded(hub):
+    hub.models["owner/model"]["README.md"] = b"Wanted by pack alone."
     checkpoint = resolve("owner/model")
     assert hub.downloads == hub.model.keys() and contents(checkpoint.folder) == hub.model
     assert checkpoint.left_out == ["a.png", "consolidated.safetensors", "onnx/", "pytorch_model.bin"]
@@ -96,6 +97,7 @@ def test_tensors_are_listed_without_their_files(hub):
 
 
 def test_a_packed_folder_and_a_single_file_on_the_hub(hub, tmp_path):
+    hub.model["LICENSE"] = hub.models["owner/model"]["LICENSE"] = b"Terms"
     packing.pack(resolve("owner/model"), tmp_path / "packed")
     hub.models["owner/packed"] = contents(tmp_path / "packed")
     packing.unpack(resolve("owner/packed"), tmp_path / "back")

@@ -4,7 +4,8 @@ import shutil
 import pytest
 import torch
 import transformers
-from checkpoints import cli, edit_json, flip_bit, write_llama
+from checkpoints import cli, contents, edit_json, flip_bit, matrix, write_llama
+from safetensors.torch import load_file, save_file
 
 TEMPLATE = "{% for m in messages %}{{ 'w100' if m.role == 'user' else 'w101' }} {{ m.content }} {% endfor %}w101"
 SHORT = ("--max-new-tokens", 6)
@@ -71,6 +72,16 @@ def test_a_packed_base_model_saved_on_windows(copy, tmp_path, monkeypatch):
         assert cli("run", folder, "--prompt", "-", "--exact", "--device", "cpu", *SHORT).out == expected + "\n"
     flip_bit(tmp_path / "packed" / "model.safetensors", 9000)
     cli("run", tmp_path / "packed", "--prompt", "w1").refused("damaged", ".weight")
+
+
+def test_tensors_that_the_model_ignores_are_reported_and_kept(copy, tmp_path):
+    weights = {name: value.clone() for name, value in load_file(copy / "model.safetensors").items()}
+    save_file(weights | {"mtp.head.weight": matrix(64, 256)}, copy / "model.safetensors", {"format": "pt"})
+    cli("pack", copy, tmp_path / "packed", "--json").json()
+    result = cli("run", tmp_path / "packed", "--prompt", "w1", *SHORT)
+    assert result.status == 0 and "mtp.head.weight" in result.err
+    cli("unpack", tmp_path / "packed", tmp_path / "back", "--json").json()
+    assert contents(tmp_path / "back") == contents(copy)
 
 
 def test_refusals(copy):

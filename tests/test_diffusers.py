@@ -252,6 +252,10 @@ def test_faults_name_the_tensor(source, packed, tmp_path):
     flip_bit(damaged / "transformer" / WEIGHTS, -1)
     with pytest.raises(bitfold.BitfoldError, match=r"Tensor \S+ in .*transformer.* is damaged"):
         bitfold.from_pretrained(damaged, device="cpu")
+    bare = shutil.copytree(source("flux"), tmp_path / "bare")
+    (bare / "vae" / WEIGHTS).unlink()
+    with pytest.raises(bitfold.BitfoldError, match="no weights for its vae"):
+        bitfold.from_pretrained(bare, device="cpu")
     model = shutil.copytree(source("flux") / "transformer", tmp_path / "model")
     edit_json(model / "config.json", lambda config: config.update(num_layers=2))
     with pytest.raises(bitfold.BitfoldError, match="lacks the tensor transformer_blocks.1"):

@@ -157,7 +157,7 @@ class _Opener:
         added = [name for name in folder.listing() if selection.is_companion(name) and name != MANIFEST]
         files = list(dict.fromkeys([*manifest.files, *(name for name in added if name not in manifest.weights)]))
         if self._download:
-            folder.fetch([*manifest.weights, *files])
+            folder.fetch([*manifest.weights, *selection.needed(files)])
         shards = [_packed_shard(folder, name, file) for name, file in manifest.weights.items()]
         checkpoint = Checkpoint(folder, _config(folder), shards, files, manifest=manifest)
         for name in manifest.components:
@@ -194,7 +194,7 @@ class _Opener:
         if not chosen.files and not components:
             raise selection.no_weights(folder)
         if self._download:
-            folder.fetch([*chosen.files, *files])
+            folder.fetch([*chosen.files, *selection.needed(files)])
         used = {*chosen.files, *files, *(f"{name}/" for name in parts)}
         left_out = [name for name in listing if name not in used]
         return Checkpoint(folder, config, _plain_shards(folder, chosen), files, left_out, components, named_file=file)

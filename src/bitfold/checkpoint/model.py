@@ -28,6 +28,7 @@ from bitfold.checkpoint.files import (
 from bitfold.checkpoint.folder import Folder
 from bitfold.checkpoint.header import DTYPES, Header
 from bitfold.checkpoint.manifest import Manifest, Record
+from bitfold.checkpoint.selection import needed
 from bitfold.errors import ArgumentError, DamagedError, NewerFormatError
 
 if TYPE_CHECKING:
@@ -102,12 +103,12 @@ class Checkpoint:
     def download(self) -> None:
         """Fetches what `resolve(download=False)` left on the Hub."""
         for _, part in self.walk():
-            part._folder.fetch([*part.shards, *part.files])
+            part._folder.fetch([*part.shards, *needed(part.files)])
 
     @contextmanager
     def readable_folder(self) -> Iterator[Path]:
         """The folder as host libraries can read it. They fail on JSON with a BOM, so such a one gets a stand-in."""
-        paths = {name: path for name in self.files if (path := self.path(name)).is_file()}
+        paths = {name: path for name in needed(self.files) if (path := self.path(name)).is_file()}
         marked = {name for name, path in paths.items() if name.endswith(".json") and has_byte_order_mark(path)}
         if not marked:
             yield self.folder

@@ -1,7 +1,7 @@
 """Which of a plain folder's files make up the model."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from bitfold.checkpoint.files import MAX_FILES, MAX_TENSORS, CheckpointError, check_limit, check_name, read_json
@@ -15,6 +15,7 @@ _INDEX = re.compile(r".*\.safetensors\.(.*\.)?index\.(.*\.)?json")
 _COMPANION = re.compile(
     r".*\.(json|txt|model|jinja|py|md|tiktoken|spm|ya?ml|codes|vocab)|(tokenizer|vocab|licen[cs]e|notice).*", re.I
 )
+_DOCUMENT = re.compile(r".*\.md|(licen[cs]e|notice).*", re.I)
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -107,6 +108,11 @@ def is_weights(name: str) -> bool:
 def is_companion(name: str) -> bool:
     """Whether a file is config, tokenizer, code or licence, and so travels with the weights."""
     return bool(_COMPANION.fullmatch(name)) and ".index." not in name and name != SOURCE_CONFIG and name[-1] != "/"
+
+
+def needed(names: Iterable[str]) -> list[str]:
+    """The files that loading may need. Asking for a README too would fail where the Hub cache is read-only."""
+    return [name for name in names if not _DOCUMENT.fullmatch(name)]
 
 
 def subfolders(folder: Folder) -> list[str]:

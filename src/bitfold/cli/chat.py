@@ -10,7 +10,7 @@ import transformers
 
 import bitfold
 from bitfold.checkpoint import Checkpoint, CheckpointError
-from bitfold.cli.output import err
+from bitfold.cli.output import err, note
 from bitfold.errors import ArgumentError
 from bitfold.nn import summarize
 
@@ -84,9 +84,13 @@ class Chat:
         start = time.perf_counter()
         checkpoint, name = self._checkpoint, self._checkpoint.name
         # By its path, so that the Hub is not asked again.
-        self._model = model = bitfold.from_pretrained(checkpoint.folder / (checkpoint.named_file or ""), **options)
+        path = checkpoint.folder / (checkpoint.named_file or "")
+        model, loading = bitfold.from_pretrained(path, output_loading_info=True, **options)
+        self._model = model
         if not model.can_generate() or model.main_input_name != "input_ids":
             raise ArgumentError(f"{name} is a {type(model).__name__}, which does not answer text. Use a chat model.")
+        if unused := sorted(loading["unexpected_keys"]):
+            note(f"The model does not use {len(unused)} of the checkpoint's tensors, such as {unused[0]}.")
         summary = summarize(model)
         return {
             "model": name,

@@ -86,11 +86,12 @@ def command(
     if prompt is not None and not prompt.strip():
         raise ArgumentError("The prompt is empty. Give some text, or leave --prompt out to chat.")
     from bitfold.checkpoint import resolve
+    from bitfold.checkpoint.guard import is_for_diffusers
 
     # A wrong name or an unsuitable model is refused before torch is imported or a weight is downloaded.
     checkpoint = resolve(model, revision=revision, download=False)
-    if checkpoint.components and not checkpoint.tensors:
-        raise ArgumentError(f"{model} is a diffusers pipeline, not a language model. Use bitfold.from_pretrained.")
+    if (checkpoint.components and not checkpoint.tensors) or is_for_diffusers(checkpoint.config or {}):
+        raise ArgumentError(f"{model} is for diffusers, not a language model. Use bitfold.from_pretrained.")
     checkpoint.require_bf16()
     checkpoint.download()
     with err.status("Starting"):

@@ -34,12 +34,17 @@ _BF16 = {"dtype" if Version(diffusers.__version__) >= Version("0.43") else "torc
 _UNSUPPORTED = ("quantization_config", "device_map", "max_memory")
 
 
-def _find_class(library: object, name: object, checkpoint: Checkpoint) -> Any:
+def _model_class(library: object, name: object) -> Any:
     """Looks only in diffusers and transformers, so that a file cannot have any other module imported."""
     homes = {"diffusers": diffusers, "transformers": transformers}
     home = homes.get(str(library)) or getattr(diffusers.pipelines, str(library), None)
     found = getattr(home, str(name), None)
-    if not (isinstance(found, type) and issubclass(found, (diffusers.ModelMixin, transformers.PreTrainedModel))):
+    bases = diffusers.ModelMixin, transformers.PreTrainedModel
+    return found if isinstance(found, type) and issubclass(found, bases) else None
+
+
+def _find_class(library: object, name: object, checkpoint: Checkpoint) -> Any:
+    if not (found := _model_class(library, name)):
         raise CheckpointError(
             f"{checkpoint.name} needs the model class {name!r} of {library!r}, which is not installed. Upgrade "
             "diffusers and transformers, or load the model yourself and call bitfold.compress."
@@ -84,7 +89,7 @@ def _load_pipeline(
             parts[name] = _load_part(part, _find_class(entry[0], entry[1], part), settings, load_encoder)
             if not settings.cast and (dtype := main_dtype(part)) != torch.bfloat16:
                 log.warning("%s is %s, so neither packed nor changed. dtype=torch.bfloat16 would cast it.", name, dtype)
-        elif f"{name}/config.json" in checkpoint.files:
+        elif _model_class(entry[0], entry[1]):
             raise CheckpointError(f"{checkpoint.name} has no weights for its {name}. Download them, or pass {name}=.")
     with checkpoint.readable_folder() as folder:
         pipeline = (kind or diffusers.DiffusionPipeline).from_pretrained(
