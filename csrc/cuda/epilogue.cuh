@@ -52,11 +52,28 @@ __device__ __forceinline__ void store_part(const float (&sums)[kSums], float4* p
   }
 }
 
+// A warp's sums in shared memory take 512 bytes for each eight tokens. `at` is the lane's first.
+template <int kSums>
+__device__ __forceinline__ void share_sums(const float (&sums)[kSums], u32 at) {
+#pragma unroll
+  for (int i = 0; i < kSums; i += 4) {
+    store_shared_x4(at + i * 128, {__float_as_uint(sums[i]), __float_as_uint(sums[i + 1]), __float_as_uint(sums[i + 2]),
+                                   __float_as_uint(sums[i + 3])});
+  }
+}
+
+__device__ __forceinline__ void add_four(float* sums, float4 more) {
+  sums[0] += more.x;
+  sums[1] += more.y;
+  sums[2] += more.z;
+  sums[3] += more.w;
+}
+
 // Gathers the sums of all teams in team 0, in a fixed order. The others go on to their next job without waiting.
 class TeamSum {
  public:
   __device__ __forceinline__ TeamSum(u32 shared, const plan::SharedLayout& layout)
-      : sums_(shared + layout.sums), given_(shared + layout.barriers + 16 * plan::kMostStages) {}
+      : sums_(shared + layout.sums), given_(shared + layout.barriers + 16 * plan::kTeamBarriers) {}
 
   // Called by one warp; a block-wide barrier must follow.
   __device__ __forceinline__ void init(u32 row_warps, u32 teams) const {
@@ -73,11 +90,7 @@ class TeamSum {
     };
     if (team > 0) {
       barrier_wait(taken(), lap_ ^ 1);
-#pragma unroll
-      for (int i = 0; i < kSums; i += 4) {
-        store_shared_x4(place(team) + i * 128, {__float_as_uint(sums[i]), __float_as_uint(sums[i + 1]),
-                                                __float_as_uint(sums[i + 2]), __float_as_uint(sums[i + 3])});
-      }
+      share_sums(sums, place(team));
       barrier_arrive_warp(given_);
     } else {
       barrier_wait(given_, lap_);
@@ -86,10 +99,8 @@ class TeamSum {
 #pragma unroll
         for (int i = 0; i < kSums; i += 4) {
           const uint4 theirs = load_shared_x4(place(from) + i * 128);
-          sums[i] += __uint_as_float(theirs.x);
-          sums[i + 1] += __uint_as_float(theirs.y);
-          sums[i + 2] += __uint_as_float(theirs.z);
-          sums[i + 3] += __uint_as_float(theirs.w);
+          add_four(sums + i, {__uint_as_float(theirs.x), __uint_as_float(theirs.y), __uint_as_float(theirs.z),
+                              __uint_as_float(theirs.w)});
         }
       }
       barrier_arrive_warp(taken());

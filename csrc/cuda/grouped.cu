@@ -2,9 +2,8 @@
 #include <algorithm>
 
 #include "cuda/backend.h"
-#include "cuda/fused.cuh"
-#include "cuda/mma_engine.cuh"
 #include "cuda/plain.h"
+#include "cuda/portable.cuh"
 #include "plan/plan.h"
 
 namespace bitfold::cuda {
@@ -119,7 +118,8 @@ void grouped_product(const bitfold_matrix& matrix, const GroupedProduct& operand
   const bitfold_plan plan = plan::grouped(matrix, operands.groups, operands.count, options, device_info(matrix.device));
   const PackView pack(matrix);
   const u32 group_rows = u32(matrix.rows / operands.groups), row_warps = plan.block_rows / kStripRows;
-  const plan::SharedLayout layout(matrix, plan.block_tokens, row_warps, plan.teams, plan.stages, true);
+  const plan::Schedule shape(1, 1, 1, row_warps, plan.teams, 1, true);  // the kernel works out the rest
+  const plan::SharedLayout layout(matrix, plan.route, plan.block_tokens, shape, plan.stages, true);
   const Launch how{u32(plan.blocks), (plan::kLoaderWarps + row_warps * plan.teams) * 32, layout.bytes, stream,
                    may_overlap(matrix.device, options.flags)};
   const bool aligned = rows_aligned(operands.x, operands.x_stride, ceil_div(operands.count, operands.repeat));
@@ -132,9 +132,8 @@ void grouped_product(const bitfold_matrix& matrix, const GroupedProduct& operand
         nullptr,
         {operands.ids + done, count, u32(done), u32(std::min(operands.repeat, operands.count)), u32(operands.groups),
          group_rows, plan::group_strips(group_rows), pack.tiles, row_warps, u32(plan.teams)}};
-    with_value(plan::GroupedTokens(), plan.block_tokens, [&](auto tokens) {
-      launch_fused<MmaEngine<tokens.value>>(matrix.layout, parameters, {u32(matrix.cols), aligned}, how);
-    });
+    with_value(plan::GroupedTokens(), plan.block_tokens,
+               [&](auto tokens) { launch_portable<tokens.value>(matrix, parameters, aligned, how); });
   }
 }
 

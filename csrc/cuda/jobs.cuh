@@ -19,23 +19,25 @@ class DenseJobs {
 
   struct Parameters {
     plan::Schedule schedule;
-    u32 rows, tokens;
+    u32 rows, tokens, job_tokens;
   };
 
-  __device__ __forceinline__ DenseJobs(const Parameters& parameters, u32 block_tokens, u32, const Product&)
-      : parameters_(parameters), block_tokens_(block_tokens) {}
+  __device__ __forceinline__ explicit DenseJobs(const Parameters& parameters, u32 = 0, u32 = 0, const Product& = {})
+      : parameters_(parameters) {}
 
+  __device__ __forceinline__ u32 job_tokens() const { return parameters_.job_tokens; }
   __device__ __forceinline__ const plan::Schedule& schedule() const { return parameters_.schedule; }
 
   // Rows vary fastest, so blocks that want the same weights for other tokens want them at about the same time.
   __device__ __forceinline__ Job operator[](u32 job) const {
-    const u32 token_block = job / schedule().row_blocks, first_token = token_block * block_tokens_;
+    const u32 token_block = job < schedule().row_blocks ? 0 : job / schedule().row_blocks,
+              first_token = token_block * job_tokens();
     return {(job - token_block * schedule().row_blocks) * schedule().row_warps,
             ceil_div<u32>(parameters_.rows, kStripRows),
             0,
             parameters_.rows,
             first_token,
-            min(block_tokens_, parameters_.tokens - first_token)};
+            min(job_tokens(), parameters_.tokens - first_token)};
   }
 
   __device__ __forceinline__ u32 x_row(u32 token) const { return token; }
@@ -43,7 +45,6 @@ class DenseJobs {
 
  private:
   const Parameters& parameters_;
-  u32 block_tokens_;
 };
 
 }  // namespace bitfold::cuda

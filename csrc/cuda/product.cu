@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kAddWarps * 32, kGroups == 1 ? 12 : 4)
     add_parts(const __grid_constant__ DenseJobs::Parameters parameters, const __grid_constant__ Product io,
               const float4* parts, u32 block_tokens) {
   release_dependents();
-  const DenseJobs jobs(parameters, block_tokens, 0, io);
+  const DenseJobs jobs(parameters);
   const plan::Schedule& schedule = jobs.schedule();
   const u32 task = blockIdx.y * kAddWarps + threadIdx.x / 32;
   const u32 row_warp = task % schedule.row_warps, token = task / schedule.row_warps * kGroups * 8;
@@ -33,10 +33,7 @@ __global__ void __launch_bounds__(kAddWarps * 32, kGroups == 1 ? 12 : 4)
 #pragma unroll
     for (int i = 0; i < kGroups; i++) {
       const float4 theirs = token + i * 8 + lane_index() % 4 * 2 < job.tokens ? __ldcg(part + i * 32) : float4{};
-      sums[4 * i] += theirs.x;
-      sums[4 * i + 1] += theirs.y;
-      sums[4 * i + 2] += theirs.z;
-      sums[4 * i + 3] += theirs.w;
+      add_four(sums + 4 * i, theirs);
     }
   }
   store_results(sums, io, jobs, job, job.first_strip + row_warp, token);
@@ -51,21 +48,28 @@ void product(const bitfold_matrix& matrix, const Product& io, const bitfold_plan
 
   const PackView pack(matrix);
   const u32 row_warps = plan.block_rows / kStripRows, token_blocks = u32(ceil_div<i64>(io.tokens, plan.block_tokens));
-  const plan::Schedule schedule(pack.strips, pack.tiles, token_blocks, row_warps, plan.teams, plan.blocks,
-                                plan.launches == 1);
+  const auto over = [&](bool whole_jobs) {
+    return plan::Schedule(pack.strips, pack.tiles, token_blocks, row_warps, plan.teams, plan.blocks, whole_jobs);
+  };
+  plan::Schedule schedule = over(false);
+  if (plan.launches == 1 && !(plan.route == BITFOLD_ROUTE_WGMMA && schedule.form_clusters())) schedule = over(true);
   const FusedParameters<DenseJobs> parameters{
       pack,
-      plan::SharedLayout(matrix, plan.block_tokens, row_warps, plan.teams, plan.stages, false),
+      plan::SharedLayout(matrix, plan.route, plan.block_tokens, schedule, plan.stages, false),
       io,
       static_cast<float4*>(context.workspace),
-      {schedule, u32(matrix.rows), u32(io.tokens)}};
+      {schedule, u32(matrix.rows), u32(io.tokens), ceil_div(u32(io.tokens), token_blocks)}};
   const bool overlap = may_overlap(matrix.device, flags);
-  const Launch how{schedule.blocks(), (plan::kLoaderWarps + row_warps * plan.teams) * 32, parameters.layout.bytes,
-                   context.stream, overlap};
-  (plan.route == BITFOLD_ROUTE_WGMMA ? launch_wgmma : launch_mma)(matrix, plan.block_tokens, parameters, how);
-  if (!schedule.splits()) return;
+  const Launch how{schedule.blocks(),
+                   (plan::kLoaderWarps + row_warps * plan.teams) * 32,
+                   parameters.layout.bytes,
+                   context.stream,
+                   overlap,
+                   schedule.cluster};
+  (plan.route == BITFOLD_ROUTE_WGMMA ? launch_hopper : launch_portable)(matrix, plan.block_tokens, parameters, how);
+  if (!schedule.needs_workspace()) return;
 
-  const u32 tokens = u32(std::min<i64>(io.tokens, plan.block_tokens)), groups = tokens <= 32 ? 1 : 4;
+  const u32 tokens = parameters.jobs.job_tokens, groups = tokens <= 32 ? 1 : 4;
   const dim3 grid(schedule.suspects(), ceil_div<u32>(row_warps * ceil_div(tokens, groups * 8), kAddWarps));
   launch(groups == 1 ? add_parts<1> : add_parts<4>, {grid, kAddWarps * 32, 0, context.stream, overlap}, parameters.jobs,
          io, parameters.parts, u32(plan.block_tokens));

@@ -1,15 +1,13 @@
-// The fused product's instances for every GPU.
-#include "cuda/fused.cuh"
-#include "cuda/mma_engine.cuh"
+// The portable product's instances for ordinary matrices.
+#include "cuda/portable.cuh"
 
 namespace bitfold::cuda {
 
-void launch_mma(const bitfold_matrix& matrix, int block_tokens, const FusedParameters<DenseJobs>& parameters,
-                const Launch& how) {
+void launch_portable(const bitfold_matrix& matrix, int block_tokens, const FusedParameters<DenseJobs>& parameters,
+                     const Launch& how) {
   const bool aligned = rows_aligned(parameters.io.x, parameters.io.x_stride, parameters.io.tokens);
-  with_value(plan::MmaTokens(), block_tokens, [&](auto tokens) {
-    launch_fused<MmaEngine<tokens.value>>(matrix.layout, parameters, {u32(matrix.cols), aligned}, how);
-  });
+  with_value(plan::MmaTokens(), block_tokens,
+             [&](auto tokens) { launch_portable<tokens.value>(matrix, parameters, aligned, how); });
 }
 
 }  // namespace bitfold::cuda

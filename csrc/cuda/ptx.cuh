@@ -157,10 +157,14 @@ __device__ __forceinline__ void barrier_arrive(u32 barrier) {
   asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(barrier) : "memory");
 }
 
-// One arrival for the whole warp.
-__device__ __forceinline__ void barrier_arrive_warp(u32 barrier) {
+// One arrival for the whole warp. Spelled with a predicate, since a branch would wait for every load under way.
+__device__ __forceinline__ void barrier_arrive_warp(u32 barrier, bool wanted = true) {
   __syncwarp();
-  if (lane_index() == 0) barrier_arrive(barrier);
+  asm volatile(
+      "{.reg .pred p; .reg .b64 state; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(
+          barrier),
+      "r"(u32(wanted && lane_index() == 0))
+      : "memory");
 }
 
 // Arrives once this thread's asynchronous copies have landed.

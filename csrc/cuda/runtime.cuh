@@ -45,6 +45,7 @@ struct Launch {
   size_t shared_bytes = 0;
   void* stream = nullptr;
   bool overlap = false;  // programmatic dependent launch: sm_90 and later, and the kernel must call wait_for_inputs()
+  unsigned cluster = 1;
 };
 
 // Whether a launch with these option flags may overlap the kernel before it.
@@ -56,11 +57,18 @@ void allow_shared_memory(const void* kernel);
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const Launch& how, const Arguments&... arguments) {
   if (how.shared_bytes > 32 * 1024) allow_shared_memory(reinterpret_cast<const void*>(kernel));
-  cudaLaunchAttribute attribute{};
-  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attribute.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{how.grid,   how.block,  how.shared_bytes, static_cast<cudaStream_t>(how.stream),
-                                  &attribute, how.overlap};
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (how.overlap) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (how.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {how.cluster, 1, 1};
+  }
+  const cudaLaunchConfig_t config{how.grid,   how.block, how.shared_bytes, static_cast<cudaStream_t>(how.stream),
+                                  attributes, count};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -2,69 +2,10 @@
 // their own pace, pass through shared memory. Warps never wait for one another here.
 #pragma once
 
-#include "cuda/ptx.cuh"
-#include "format/fragment.h"
+#include "cuda/pack_view.cuh"
 #include "plan/shared_layout.h"
 
 namespace bitfold::cuda {
-
-// A pack's sections, for a kernel's parameters.
-struct PackView {
-  const u32 *table, *offsets, *sides;
-  const u8 *row_bytes, *column_shifts, *planes;
-  u32 strips, steps, tiles, flags;
-  u32 offsets_after_rows;  // in words
-
-  PackView() = default;
-  explicit PackView(const bitfold_matrix& matrix) : flags(matrix.flags) {
-    const Geometry geometry(matrix);
-    const u8* data = static_cast<const u8*>(matrix.data);
-    table = reinterpret_cast<const u32*>(data + geometry.table);
-    offsets = reinterpret_cast<const u32*>(data + geometry.offsets);
-    sides = reinterpret_cast<const u32*>(data + geometry.sides);
-    row_bytes = data + geometry.row_bytes;
-    column_shifts = data + geometry.column_shifts;
-    planes = data + geometry.planes;
-    strips = geometry.strips;
-    steps = geometry.steps;
-    tiles = geometry.tiles;
-    offsets_after_rows = u32((geometry.offsets - geometry.row_bytes) / 4);
-  }
-};
-
-// A tile outside the matrix is allowed, and decodes to finite junk.
-struct TileId {
-  u32 strip, tile;
-};
-constexpr u32 kNoStrip = 1u << 30;
-
-struct SharedMemory {
-  using Address = u32;
-  u32 lane_table;
-
-  __device__ __forceinline__ static u32 byte(u32 at) { return load_shared_u8(at); }
-  __device__ __forceinline__ static u32 word(u32 at) { return load_shared(at); }
-
-  // The integer pipe is the busiest, and a dot product masks, scales and adds in one instruction on another.
-  __device__ __forceinline__ u32 entry(u32 window) const {
-    const u32 index_on_top = __float_as_uint(__uint2float_rz(window)) << 6;
-    return load_shared(__dp4a(index_on_top, u32(kLanes * 4) << 24, lane_table));
-  }
-};
-
-// Called by threads 0 to 127; a block-wide barrier must follow.
-template <int kLayout>
-__device__ __forceinline__ void spread_table(const PackView& pack, u32 table) {
-  if constexpr (kLayout == BITFOLD_LAYOUT_COMPACT) {
-    const uint2 entries = __ldg(reinterpret_cast<const uint2*>(pack.table) + threadIdx.x);
-#pragma unroll
-    for (u32 i = 0; i < 8; i++) {
-      const u32 at = table + threadIdx.x * 256 + (threadIdx.x + i) % 8 * 16;  // staggered across the banks
-      store_shared_x4(at, {entries.x, entries.x, entries.x, entries.x});
-      store_shared_x4(at + 128, {entries.y, entries.y, entries.y, entries.y});
-    }
-  }
-}
 
 // Three tiles are under way at once: one is decoded, the next one's side and planes are fetched, and the third one's
 // offsets are looked up.
@@ -82,7 +23,7 @@ class TileReader {
         decoder_({table + lane_index() * 4}, lane_index(), pack.flags),
         slot_(slots),
         both_slots_(2 * slots + slot_bytes),
-        next_(locate(first)) {
+        next_(locate(pack, first)) {
     uint2 offsets{};
     if (next_.steps > 0) offsets = {__ldg(pack.offsets + next_.number), __ldg(pack.offsets + next_.number + 1)};
     load_planes(next_.first_step, next_.steps);
@@ -119,11 +60,6 @@ class TileReader {
  private:
   static constexpr int kStepBytes = step_bytes(kLayout);
 
-  struct Located {
-    u32 strip, number, first_step;
-    int steps;
-  };
-
   struct Fetched {
     u32 first_step, from, words;
     int steps;
@@ -139,19 +75,13 @@ class TileReader {
     }
   };
 
-  __device__ __forceinline__ Located locate(TileId id) const {
-    const int steps = min(kTileSteps, max(0, int(pack_.steps - id.tile * kTileSteps)));
-    return {id.strip, id.strip * pack_.tiles + id.tile, id.strip * pack_.steps + id.tile * kTileSteps,
-            id.strip < pack_.strips ? steps : 0};
-  }
-
   // Starts copying the next tile's row bytes and side to the slot, with the offsets of the one after it, and its planes
   // from step `loaded` on to L2.
   __device__ __forceinline__ void fetch(uint2 offsets, TileId after, int loaded) {
     const Located tile = next_;
     const u32 lane = lane_index(), from = tile.steps > 0 ? offsets.x : 0, words = tile.steps > 0 ? offsets.y - from : 0;
     fetched_ = {tile.first_step, from, words, tile.steps};
-    next_ = locate(after);
+    next_ = locate(pack_, after);
 
     const int end = words == raw_side_words(kLayout, tile.steps) ? 0 : (words + from % 4) * 4 - lane * 16;
     const u32* source = pack_.sides + ((from & ~3u) + lane * 4);

@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kWarps * 32, 2) decode_rows(const __grid_const
   };
 
   TileReader<kLayout> reader(pack, table, slots, slot_bytes, tile_of(first), tile_of(first + stride));
-  if (threadIdx.x < 128) spread_table<kLayout>(pack, table);
+  spread_table<kLayout>(pack, table, threadIdx.x, blockDim.x);
   __syncthreads();
 #pragma unroll 1
   for (u32 task = first; task < tasks; task += stride) {

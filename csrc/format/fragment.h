@@ -58,16 +58,15 @@ class Chain {
     refill();
   }
 
-  // The table entries of a fragment's four pairs.
-  BITFOLD_HD void decode(const Memory& memory, u32* entries) {
-    u32 window = kBackward ? reverse_bits(funnel_right(far_, near_, position_)) : funnel_left(near_, far_, position_);
+  // The next 32 bits, which hold a fragment's four codes.
+  BITFOLD_HD u32 window() const {
+    return kBackward ? reverse_bits(funnel_right(far_, near_, position_)) : funnel_left(near_, far_, position_);
+  }
+
+  // Moves past the codes of four table entries. Their symbols land in bits that nothing reads.
+  BITFOLD_HD void skip(const u32* entries) {
     const u32 before = position_;
-    BITFOLD_UNROLL
-    for (int i = 0; i < 4; i++) {
-      entries[i] = memory.entry(window);
-      window = funnel_left(window, 0, entries[i]);
-      position_ += entries[i];  // the symbols land in bits that nothing reads
-    }
+    position_ += entries[0] + entries[1] + entries[2] + entries[3];
     if ((before ^ position_) & 32) refill();
   }
 
@@ -128,28 +127,40 @@ class TileDecoder {
   template <class Rare>
   BITFOLD_HD void decode(int step, const LanePlane& plane, const Rare& rare, u32 (&pairs)[kPairs]) {
     if constexpr (kCompact) {
-      forward_.decode(memory_, pairs);
-      backward_.decode(memory_, pairs + 4);
+      decode_exponents(step, rare, pairs, [](int) {});
       BITFOLD_UNROLL
-      for (int p = 0; p < kPairs; p++) pairs[p] += rows_[p % 2];
+      for (int p = 0; p < kPairs; p++) pairs[p] = join(plane, pairs[p], p);
     } else {
       BITFOLD_UNROLL
       for (int q = 0; q < 4; q++) {
         fast_pairs(plane.low[q], of_quad(plane.nibbles[q / 2], q), rows_[0], pairs[2 * q], pairs[2 * q + 1]);
       }
+      mend(step, rare, pairs);
     }
-    // One branch, the same for the whole warp, guards everything that most steps do without.
-    const u32 next_step = u32(step + 1) << 27;
-    if (__builtin_expect(unusual_ || patch_ < next_step, 0)) {
-      if (unusual_) override_exponents(step, rare, pairs);
-      while (patch_ < next_step) apply_patch(pairs);
-      if (flags_ & kColumnShifts && step < steps_) shift_columns(rare.column_shifts() + step * kStepCols, pairs);
+  }
+
+  // The two halves of decoding `compact`. Each of four rounds of look-ups depends on the one before, so
+  // meanwhile(round) is called while it is under way.
+  template <class Rare, class Meanwhile>
+  BITFOLD_HD void decode_exponents(int step, const Rare& rare, u32 (&exponents)[kPairs], Meanwhile&& meanwhile) {
+    u32 windows[] = {forward_.window(), backward_.window()};
+    BITFOLD_UNROLL
+    for (int round = 0; round < 4; round++) {
+      exponents[round] = memory_.entry(windows[0]);
+      exponents[round + 4] = memory_.entry(windows[1]);
+      meanwhile(round);
+      windows[0] = funnel_left(windows[0], 0, exponents[round]);
+      windows[1] = funnel_left(windows[1], 0, exponents[round + 4]);
     }
-    // Last, so that the planes have longer to arrive and the branch above touches no register of the tensor cores.
-    if constexpr (kCompact) {
-      BITFOLD_UNROLL
-      for (int p = 0; p < kPairs; p++) pairs[p] = blend<kSignMantissa>(of_pair(plane.low[p / 2], p), pairs[p]);
-    }
+    forward_.skip(exponents);
+    backward_.skip(exponents + 4);
+    BITFOLD_UNROLL
+    for (int p = 0; p < kPairs; p++) exponents[p] += rows_[p % 2];
+    mend(step, rare, exponents);
+  }
+
+  BITFOLD_HD static u32 join(const LanePlane& plane, u32 exponents, int pair) {
+    return blend<kSignMantissa>(of_pair(plane.low[pair / 2], pair), exponents);
   }
 
  private:
@@ -157,6 +168,17 @@ class TileDecoder {
 
   BITFOLD_HD static u32 of_pair(u32 word, int pair) { return pair % 2 ? rotate_left(word, 8) : word; }
   BITFOLD_HD static u32 of_quad(u32 word, int quad) { return quad % 2 ? rotate_left(word, 4) : word; }
+
+  // One branch, the same for the whole warp, guards everything that most steps do without.
+  template <class Rare>
+  BITFOLD_HD void mend(int step, const Rare& rare, u32 (&pairs)[kPairs]) {
+    const u32 next_step = u32(step + 1) << 27;
+    if (__builtin_expect(unusual_ || patch_ < next_step, 0)) {
+      if (unusual_) override_exponents(step, rare, pairs);
+      while (patch_ < next_step) apply_patch(pairs);
+      if (flags_ & kColumnShifts && step < steps_) shift_columns(rare.column_shifts() + step * kStepCols, pairs);
+    }
+  }
 
   BITFOLD_HD void read_patch() { patch_ = patch_at_ < patches_end_ ? Memory::word(patch_at_) : ~0u; }
 

@@ -1,23 +1,66 @@
 #include "plan/cost.h"
 
 #include <algorithm>
+#include <cmath>
+#include <iterator>
+
+#include "plan/measured.h"
 
 namespace bitfold::plan {
+namespace {
 
-double fused_cost(const Problem& p, int route, int block_tokens, const Schedule& s) {
-  const bool compact = p.matrix.layout == BITFOLD_LAYOUT_COMPACT;
-  const double warps = ceil_div(s.row_warps * s.teams, 4u);
-  const double tensor = block_tokens * (route == BITFOLD_ROUTE_WGMMA ? 0.005 : 0.015);
-  const double unit = std::max({warps * (compact ? 0.7 : 0.35), warps * tensor, compact ? 2.0 : 1.2});
-  const double memory = p.weights * (compact ? 1.35 : 1.5) / (p.device.bandwidth * 0.9e-6);
-  const double x = double(s.units()) * s.teams * std::min<i64>(block_tokens, p.tokens) * 512 / 4e6;
-  const double parts = s.splits() ? 1.5 + s.blocks() * s.row_warps * 128.0 * block_tokens / 2e6 : 0;
-  return 3 + std::max(s.span * unit, memory) + x * 0.3 + parts;
+using namespace measured;
+
+bool is_compact(const Problem& problem) { return problem.matrix.layout == BITFOLD_LAYOUT_COMPACT; }
+
+// Typical figures, so that a shape's plan, and with it the order of its sums, does not follow the pack's exact size.
+double weight_bytes(const Problem& problem) { return is_compact(problem) ? 1.34 : 1.5; }
+
+double at_peak_bandwidth(const Problem& problem, double bytes) { return bytes * 1e6 / problem.device.bandwidth; }
+
+// A maximum that also feels the runners-up, as a pipeline does.
+double soft_maximum(double a, double b, double c) {
+  const auto eighth = [](double x) { return x * x * x * x * x * x * x * x; };
+  return std::sqrt(std::sqrt(std::sqrt(eighth(a) + eighth(b) + eighth(c))));
 }
 
-double unpack_cost(const Problem& p) {
-  return p.weights * 3.4 / (p.device.bandwidth * 0.8e-6) +
-         std::max(p.weights * 2 / (p.device.bandwidth * 0.8e-6), p.weights * p.tokens / 500e6) + 6;
+double unit_time(const Problem& problem, int route, int block_tokens, int stages, const Schedule& s, double tokens) {
+  const Kernel& kernel = *std::find_if(std::begin(kKernels), std::end(kKernels), [&](const Kernel& k) {
+    return k.route == route && k.block_tokens == block_tokens;
+  });
+  const UnitTime& unit = is_compact(problem) ? kernel.compact : kernel.fast;
+  const double loading = s.teams * (kEachTeam + (route == BITFOLD_ROUTE_MMA ? kPortableXRow * tokens : 0));
+  return (unit.fixed + unit.each_warp * ceil_div(s.row_warps * s.teams, 4u) + loading) *
+         (1 + kFewStages / (stages * stages));
+}
+
+double ending_time(const Schedule& s, double tokens) {
+  const double outputs = s.row_warps * tokens, parts = std::max(1.0, double(s.job_units) / s.span);
+  const u32 shares = ceil_div(s.span, s.job_units) + (s.span > s.job_units && s.splits());
+  double time = shares * (kJob + outputs * (kOutput + kTeamOutput * (s.teams - 1)));
+  if (s.cluster > 1) time += kCluster + kWideCluster * (s.cluster > 2) + kClusterOutput * outputs * s.teams;
+  if (s.needs_workspace()) time += kSecondKernel + kWorkspacePart * parts + kWorkspaceOutput * outputs * s.blocks();
+  return time;
+}
+
+}  // namespace
+
+double fused_cost(const Problem& problem, int route, int block_tokens, int stages, const Schedule& s) {
+  const double tokens = double(ceil_div(problem.tokens, ceil_div<i64>(problem.tokens, block_tokens)));
+  const double unit = unit_time(problem, route, block_tokens, stages, s, tokens);
+  const double memory = kOverPeakBandwidth * at_peak_bandwidth(problem, problem.weights * weight_bytes(problem));
+  const double column_bytes = s.row_warps * kStripRows * weight_bytes(problem) + 2 * tokens;
+  const double kilobytes = double(s.span) * s.teams * kTileCols * column_bytes / 1e3;
+  const double traffic = kilobytes * (kBlockKilobyte + kSharedKilobyte * s.blocks());
+  return kStart + kCompactStart * is_compact(problem) + kExposedUnits * unit + kExposedTraffic * traffic +
+         soft_maximum(memory, s.span * unit, traffic) + ending_time(s, tokens);
+}
+
+double unpack_cost(const Problem& problem) {
+  const double unpacking = kUnpackOverPeak * at_peak_bandwidth(problem, problem.weights * (weight_bytes(problem) + 2));
+  const double reading = kBlasOverPeak * at_peak_bandwidth(problem, problem.weights * 2);
+  const double multiplying = kBlasProduct * problem.weights * problem.tokens / problem.device.multiprocessors;
+  return kUnpackStart + unpacking + soft_maximum(reading, multiplying, 0);
 }
 
 }  // namespace bitfold::plan

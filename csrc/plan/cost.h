@@ -12,7 +12,7 @@ struct Problem {
   double weights;  // those that are read
 };
 
-double fused_cost(const Problem& problem, int route, int block_tokens, const Schedule& schedule);
+double fused_cost(const Problem& problem, int route, int block_tokens, int stages, const Schedule& schedule);
 
 // Unpacking, then the caller's BLAS.
 double unpack_cost(const Problem& problem);

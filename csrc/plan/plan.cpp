@@ -1,7 +1,6 @@
 #include "plan/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <limits>
 
 #include "format/error.h"
@@ -14,70 +13,62 @@ namespace {
 constexpr i64 kAlwaysFusedTokens = 64;
 constexpr i64 kScratchBytes = i64(256) << 20;
 constexpr i64 kMostGroups = (i64(1) << 32) / kGroupedPairs - 1;
-
-// Beyond this, shared memory takes the part of L1 that loads in flight need.
-constexpr u32 kRoomyBytes = 195 * 1024;
+constexpr int kMostBlocks = 4096;
 
 bool allows(i64 forced, i64 value) { return forced == 0 || forced == value; }
-
-// The stages that fit, or 0 if too few do.
-int stages_for(const bitfold_matrix& matrix, const bitfold_device_info& device, int route, int block_tokens,
-               u32 row_warps, u32 teams, bool grouped) {
-  const bool portable = route == BITFOLD_ROUTE_MMA && !getenv("BITFOLD_X_UNCAP");
-  const SharedLayout empty(matrix, block_tokens, row_warps, teams, 0, grouped);
-  const auto within = [&](u32 bytes) {
-    return bytes < empty.bytes ? 0 : int((bytes - empty.bytes) / empty.stage_bytes);
-  };
-  const int most = within(std::min<u32>(device.shared_bytes, portable ? kPortableSharedBytes : ~0u));
-  if (most < (portable ? 2 : 3)) return 0;
-  if (const char* forced = getenv("BITFOLD_X_STAGES")) return std::min(most, atoi(forced));
-  return std::min(most, std::clamp(within(kRoomyBytes), 4, 8));
-}
 
 // Keeps the cheapest of the shapes of thread block that the options allow.
 class Search {
  public:
   Search(const Problem& problem, const bitfold_options& options, bool grouped)
-      : problem_(problem), options_(options), grouped_(grouped) {}
+      : problem_(problem), options_(options), grouped_(grouped) {
+    require(options.blocks <= kMostBlocks, "at most 4096 thread blocks can be forced");
+  }
 
   // Calls schedules(block_tokens, row_warps, teams, offer), which offers each way to share the work out.
   template <int... kTokens, class Schedules>
-  void explore(int route, std::integer_sequence<int, kTokens...>, i64 tokens, Schedules&& schedules) {
+  void explore(int route, std::integer_sequence<int, kTokens...>, Schedules&& schedules) {
     if (!allows(options_.route, route)) return;
     const u32 tiles = Geometry(problem_.matrix).tiles;
-    const u32 row_unit = route == BITFOLD_ROUTE_WGMMA ? 4 : 1;
     int smaller = 0;
     for (const int block_tokens : {kTokens...}) {
-      // Small blocks decode the weights many times over, and large ones multiply nothing.
-      const bool sensible = smaller < tokens && block_tokens * 4 >= std::min<i64>(tokens, std::max({kTokens...}));
+      // Smaller blocks would decode the weights many times over, and larger ones multiply nothing.
+      const i64 tokens = std::min<i64>(problem_.tokens, std::max({kTokens...}));
+      const bool sensible =
+          smaller < tokens && (block_tokens >= tokens || (block_tokens >= 64 && block_tokens * 2 >= tokens));
       smaller = block_tokens;
       if (options_.block_tokens ? options_.block_tokens != block_tokens : !sensible) continue;
       const u32 warps = most_warps(route, block_tokens);
+      const u32 row_unit = route == BITFOLD_ROUTE_WGMMA && block_tokens > kNarrowTokens ? 4 : 1;
       for (u32 row_warps = row_unit; row_warps <= warps; row_warps += row_unit) {
         if (!allows(options_.block_rows, row_warps * kStripRows)) continue;
         const u32 most_teams = block_tokens <= kMostTeamTokens ? warps / row_warps : 1;
         for (u32 teams = 1; teams <= most_teams; teams++) {
-          if (options_.teams ? u32(options_.teams) != teams : teams > tiles) continue;
-          const int stages =
-              stages_for(problem_.matrix, problem_.device, route, block_tokens, row_warps, teams, grouped_);
-          if (stages == 0) continue;
+          if (options_.teams ? u32(options_.teams) != teams : teams > std::min(tiles, 8u)) continue;
           schedules(block_tokens, row_warps, teams,
-                    [&](const Schedule& schedule) { consider(route, block_tokens, stages, schedule); });
+                    [&](const Schedule& schedule) { offer(route, block_tokens, schedule); });
         }
       }
     }
   }
 
+  bool found() const { return best_.route; }
   double cost() const { return cost_; }
 
   const bitfold_plan& best() const {
-    require(best_.route, "no kernel fits the forced route and block shape on this GPU, for this x");
+    require(found(), "no kernel fits the forced route and block shape, on this GPU and for this x");
     return best_;
   }
 
  private:
-  void consider(int route, int block_tokens, int stages, const Schedule& schedule) {
-    const double cost = fused_cost(problem_, route, block_tokens, schedule);
+  void offer(int route, int block_tokens, Schedule schedule) {
+    // Multiprocessors come in groups of uneven size, so clusters of more than two cannot fill them all.
+    const bool clusters_fit =
+        schedule.job_units == 2 * schedule.span || schedule.blocks() * 5 <= u32(problem_.device.multiprocessors) * 4;
+    if (route == BITFOLD_ROUTE_WGMMA && clusters_fit) schedule.form_clusters();
+    const SharedLayout layout = deepest_layout(route, block_tokens, schedule);
+    if (layout.stages == 0) return;
+    const double cost = fused_cost(problem_, route, block_tokens, layout.stages, schedule);
     if (cost >= cost_) return;
     cost_ = cost;
     best_.route = route;
@@ -85,11 +76,22 @@ class Search {
     best_.block_rows = schedule.row_warps * kStripRows;
     best_.teams = schedule.teams;
     best_.blocks = schedule.blocks();
-    best_.stages = stages;
-    best_.shared_bytes =
-        SharedLayout(problem_.matrix, block_tokens, schedule.row_warps, schedule.teams, stages, grouped_).bytes;
-    best_.launches = schedule.splits() ? 2 : 1;
-    best_.workspace_bytes = schedule.splits() ? u64(2) * best_.blocks * best_.block_rows * block_tokens * 4 : 0;
+    best_.stages = layout.stages;
+    best_.shared_bytes = layout.bytes;
+    best_.launches = schedule.needs_workspace() ? 2 : 1;
+    best_.workspace_bytes =
+        schedule.needs_workspace() ? u64(2) * best_.blocks * best_.block_rows * block_tokens * 4 : 0;
+  }
+
+  // As many stages as fit, or none if too few do.
+  SharedLayout deepest_layout(int route, int block_tokens, const Schedule& schedule) const {
+    const bool portable = route == BITFOLD_ROUTE_MMA;
+    const u32 room = std::min<u32>(problem_.device.shared_bytes, portable ? kPortableSharedBytes : ~0u);
+    for (int stages = portable ? 8 : kMostStages; stages >= (portable ? 2 : 3); stages--) {
+      const SharedLayout layout(problem_.matrix, route, block_tokens, schedule, stages, grouped_);
+      if (layout.bytes <= room) return layout;
+    }
+    return {};
   }
 
   const Problem& problem_;
@@ -116,6 +118,7 @@ bitfold_plan product(const bitfold_matrix& matrix, i64 tokens, bool x_aligned, c
   const bool may_unpack = options.flags & BITFOLD_ALLOW_UNPACK && options.route == 0 && tokens > kAlwaysFusedTokens;
   if (options.route == BITFOLD_ROUTE_UNPACK) return sliced(matrix);
   if (matrix.layout == BITFOLD_LAYOUT_PLAIN) {
+    require(allows(options.route, BITFOLD_ROUTE_PLAIN), "a plain pack has no fused route");
     if (may_unpack && matrix.cols > 0) return sliced(matrix);
     bitfold_plan plan{};
     plan.route = BITFOLD_ROUTE_PLAIN;
@@ -126,7 +129,6 @@ bitfold_plan product(const bitfold_matrix& matrix, i64 tokens, bool x_aligned, c
   const Geometry geometry(matrix);
   require(u64(geometry.strips) * geometry.tiles * ceil_div<i64>(tokens, 8) < u64(1) << 34 || may_unpack,
           "too many tokens for one product of this size; split them", BITFOLD_TOO_LARGE);
-  require(options.blocks <= 1 << 12, "at most 4096 thread blocks can be forced");
   const Problem problem{matrix, device, tokens, double(matrix.rows) * matrix.cols};
   const auto schedules = [&](int block_tokens, u32 row_warps, u32 teams, auto&& offer) {
     const u64 token_blocks = ceil_div<i64>(tokens, block_tokens);
@@ -141,29 +143,30 @@ bitfold_plan product(const bitfold_matrix& matrix, i64 tokens, bool x_aligned, c
     offer(over(blocks, false));
     if (options.blocks) return;
     offer(whole);
-    if (whole.jobs < blocks) offer(over(blocks / whole.jobs * whole.jobs, false));  // the same cuts in every job
+    for (u32 parts = 2; parts <= 8 && parts * whole.jobs <= blocks; parts++) offer(over(parts * whole.jobs, false));
   };
   Search search(problem, options, false);
-  if (device.capability == 90 && x_aligned) search.explore(BITFOLD_ROUTE_WGMMA, WgmmaTokens(), tokens, schedules);
-  search.explore(BITFOLD_ROUTE_MMA, MmaTokens(), tokens, schedules);
+  if (device.capability == 90 && x_aligned) search.explore(BITFOLD_ROUTE_WGMMA, WgmmaTokens(), schedules);
+  if (!search.found()) search.explore(BITFOLD_ROUTE_MMA, MmaTokens(), schedules);
   return may_unpack && unpack_cost(problem) < search.cost() ? sliced(matrix) : search.best();
 }
 
 bitfold_plan grouped(const bitfold_matrix& matrix, i64 groups, i64 count, const bitfold_options& options,
                      const bitfold_device_info& device) {
   require(groups <= kMostGroups, "a grouped product takes at most 4194303 groups", BITFOLD_TOO_LARGE);
+  require(allows(options.route, BITFOLD_ROUTE_MMA), "a grouped product has only the mma route");
   // The routing is on the device, so plan for pairs spread at random.
   const i64 pairs = std::min<i64>(count, kGroupedPairs), group_rows = matrix.rows / groups;
-  const i64 used = std::max<i64>(1, pairs * groups / (groups + pairs * 2 / 3));
+  const i64 used = std::clamp<i64>(ceil_div(pairs * groups, groups + pairs * 2 / 3), 1, groups);
   const i64 each = count > kGroupedPairs ? ceil_div(count, groups) : ceil_div(pairs, used);
+  // An expert's share varies, so a block has room for more than the average.
+  bitfold_options roomy = options;
+  if (!roomy.block_tokens) roomy.block_tokens = each <= 6 ? 8 : 32;
   const Problem problem{matrix, device, each, double(used) * group_rows * matrix.cols};
   const u32 blocks = options.blocks ? options.blocks : device.multiprocessors;
-  bitfold_options portable = options;
-  portable.route = BITFOLD_ROUTE_MMA;
-  if (!portable.block_tokens) portable.block_tokens = each <= 6 ? 8 : 32;
-  Search search(problem, portable, true);
-  search.explore(BITFOLD_ROUTE_MMA, GroupedTokens(), each, [&](int, u32 row_warps, u32 teams, auto&& offer) {
-    offer(Schedule(group_strips(group_rows), Geometry(matrix).tiles, used, row_warps, teams, blocks, true));
+  Search search(problem, roomy, true);
+  search.explore(BITFOLD_ROUTE_MMA, GroupedTokens(), [&](int, u32 row_warps, u32 teams, auto&& offer) {
+    offer(Schedule(group_strips(group_rows), Geometry(matrix).tiles, u32(used), row_warps, teams, blocks, true));
   });
   bitfold_plan plan = search.best();
   plan.blocks = blocks;
@@ -171,10 +174,11 @@ bitfold_plan grouped(const bitfold_matrix& matrix, i64 groups, i64 count, const 
 }
 
 int layout(const bitfold_device_info& device, u64 weights, u64 free_bytes) {
-  // Bytes a second for each multiprocessor, beyond which decoding `compact` is slower than reading `fast`.
+  // Bytes a second for each multiprocessor, beyond which decoding `compact` takes longer than reading `fast`.
   constexpr u64 kDecodeBound = u64(30) * 1000 * 1000 * 1000;
   const bool clearly_faster = device.bandwidth > kDecodeBound * device.multiprocessors;
-  return clearly_faster && weights * 1.51 <= free_bytes * 0.85 ? BITFOLD_LAYOUT_FAST : BITFOLD_LAYOUT_COMPACT;
+  const bool fits = weights * 1.51 <= free_bytes * 0.85;  // the rest is for the cache and activations
+  return clearly_faster && fits ? BITFOLD_LAYOUT_FAST : BITFOLD_LAYOUT_COMPACT;
 }
 
 }  // namespace bitfold::plan

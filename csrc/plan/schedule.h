@@ -13,6 +13,7 @@ struct Schedule {
   u32 row_warps, teams;
   u32 row_blocks, jobs;
   u32 job_units, span;
+  u32 cluster = 1;  // if more, this many blocks share each job and add their parts themselves
 
   Schedule() = default;
 
@@ -28,6 +29,14 @@ struct Schedule {
   BITFOLD_HD u32 units() const { return jobs * job_units; }
   BITFOLD_HD u32 blocks() const { return ceil_div(units(), span); }
   BITFOLD_HD bool splits() const { return span % job_units != 0; }
+
+  BITFOLD_HD bool needs_workspace() const { return splits() && cluster == 1; }
+
+  // Possible where every block has an equal part of one job.
+  BITFOLD_HD bool form_clusters() {
+    if (span < job_units && job_units % span == 0 && job_units / span <= 4) cluster = job_units / span;
+    return cluster > 1;
+  }
 
   BITFOLD_HD u32 first_unit(u32 block) const { return block * span; }
   BITFOLD_HD u32 units_of(u32 block) const {

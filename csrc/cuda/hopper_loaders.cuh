@@ -1,0 +1,111 @@
+// Hopper's loader warps: one each for x, planes and sides. They drive the copy engine and do all the bookkeeping, which
+// leaves the decoding warps' issue slots to decoding.
+#pragma once
+
+#include "cuda/fused.cuh"
+#include "cuda/ptx_sm90.cuh"
+
+namespace bitfold::cuda {
+
+// Both give zeros beyond their edges. A row of `planes` is a strip's, in elements of 8 bytes.
+struct TensorMaps {
+  CUtensorMap x, planes;
+};
+
+// The ring of slots: a buffer has one for each decoding warp.
+__device__ __forceinline__ Ring slot_ring(u32 shared, const plan::SharedLayout& layout, u32 decoders) {
+  return {shared + layout.slots, decoders * layout.slot, 2, shared + layout.barriers + 16 * plan::kSlotBarriers};
+}
+
+// Called by one thread. Rows of absent tokens are left as they are: the copy engine fills in zeros slowly.
+template <int kTokens>
+__device__ __forceinline__ void load_x(const CUtensorMap& map, const DenseJobs& jobs, Ring ring) {
+  constexpr u32 kBoxBytes = kTokens * plan::kStageCols * 2;
+  const u32 teams = jobs.schedule().teams;
+  bool first = true;
+  for_each_stage(jobs, [&](const Job& job, u32 col) {
+    ring.wait_drained();
+    barrier_arrive_expecting(ring.filled(), teams * jobs.job_tokens() * plan::kStageCols * 2);
+    if (first) wait_for_inputs();
+    first = false;
+#pragma unroll 1
+    for (u32 team = 0; team < teams; team++) {
+      copy_box(ring.data() + team * kBoxBytes, map, col + team * kTileCols, job.first_token, ring.filled(),
+               cache_policy(false));
+    }
+    ring.advance();
+  });
+}
+
+// Called by one thread. Asked for all at once, the ring's first lap would queue for microseconds, with the first sides
+// and the first x behind it. So it waits for those sides, and then keeps to about the pace of memory.
+template <int kLayout>
+__device__ __forceinline__ void load_planes(const CUtensorMap& map, const DenseJobs& jobs, Ring ring, const Ring& slots,
+                                            const plan::SharedLayout& layout) {
+  constexpr u32 kStepElements = step_bytes(kLayout) / 8, kBytesACycle = 3000;
+  const plan::Schedule& schedule = jobs.schedule();
+  const u32 teams = schedule.teams, box_bytes = schedule.row_warps * 2 * step_bytes(kLayout);
+  const u32 pause = gridDim.x * teams * box_bytes / kBytesACycle;
+  const u64 policy = cache_policy(schedule.jobs == schedule.row_blocks);
+  u32 asked = 0;
+  for_each_stage(jobs, [&](const Job& job, u32 col) {
+    ring.wait_drained();
+    barrier_arrive_expecting(ring.filled(), teams * box_bytes);
+    const u32 start = clock();
+#pragma unroll 1
+    for (u32 team = 0; team < teams; team++) {
+      copy_box(ring.data() + layout.planes + team * box_bytes, map,
+               (col / kStepCols + team * kTileSteps) * kStepElements, job.first_strip, ring.filled(), policy);
+    }
+    ring.advance();
+    if (++asked == 2) slots.wait_filled();
+    while (asked > 1 && asked < layout.stages && u32(clock()) - start < pause) continue;
+  });
+}
+
+// Lane i serves decoding warp i. Its notes are the side's offset and words, and the tile's steps and first column.
+template <int kLayout>
+class SideLoader {
+ public:
+  // Asks for the first offsets, the start of the prologue's longest chain.
+  __device__ __forceinline__ SideLoader(const PackView& pack, const DenseJobs& jobs)
+      : pack_(pack), cursor_(jobs, Seat(lane_index(), jobs.schedule())) {
+    look_up();
+  }
+
+  __device__ __forceinline__ void run(Ring ring, u32 slot_bytes, u32 units) {
+#pragma unroll 1
+    for (; units > 0; units--) {
+      const u32 slot = ring.data() + lane_index() * slot_bytes, words = to_ - from_;
+      const bool nothing = words == 0 || words == raw_side_words(kLayout, steps_);
+      const u32 bytes = nothing ? 0 : round_up<u32>((words + from_ % 4) * 4, 16);
+      ring.wait_drained();
+      store_shared_x4(slot, row_bytes_);
+      store_shared_x4(slot + kStripRows, {from_, words, steps_, first_col_});
+      barrier_arrive_expecting(ring.filled(), bytes);
+      if (!nothing) copy_run(slot + plan::kSlotSide, pack_.sides + (from_ & ~3u), bytes, ring.filled());
+      ring.advance();
+      look_up();
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void look_up() {
+    const TileId id = cursor_.next();
+    const Located tile = locate(pack_, id);
+    steps_ = tile.steps;
+    first_col_ = id.tile * kTileCols;
+    from_ = to_ = 0;
+    if (steps_ == 0) return;
+    from_ = __ldg(pack_.offsets + tile.number);
+    to_ = __ldg(pack_.offsets + tile.number + 1);
+    row_bytes_ = __ldg(reinterpret_cast<const uint4*>(pack_.row_bytes) + tile.strip);
+  }
+
+  const PackView& pack_;
+  TileCursor<DenseJobs> cursor_;
+  u32 from_, to_, steps_, first_col_;
+  uint4 row_bytes_{};
+};
+
+}  // namespace bitfold::cuda

@@ -1,0 +1,131 @@
+// How a decoding warp on Hopper works through the stages of one job.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/mma_sums.cuh"
+#include "cuda/pack_view.cuh"
+#include "cuda/ring.cuh"
+#include "cuda/wgmma_sums.cuh"
+
+namespace bitfold::cuda {
+
+template <int kTokens>
+using Sums = std::conditional_t<kTokens <= plan::kNarrowTokens, MmaSums<kTokens>, WgmmaSums<kTokens>>;
+
+struct RareFromNotes {
+  const PackView& pack;
+  u32 slot;
+
+  __device__ __forceinline__ const u32* raw_side() const { return pack.sides + load_shared(slot + kStripRows); }
+  __device__ __forceinline__ const u8* column_shifts() const {
+    return pack.column_shifts + load_shared(slot + kStripRows + 12);
+  }
+};
+
+// Where a lane finds its planes in a stage.
+template <int kLayout>
+class StagePlanes {
+ public:
+  __device__ __forceinline__ StagePlanes(const plan::SharedLayout& layout, u32 decoder)
+      : low_(opaque(layout.planes + decoder * 2 * step_bytes(kLayout) + lane_index() * 16)),
+        nibbles_(opaque(low_ + kLowPlaneBytes - lane_index() * 8)) {}
+
+  __device__ __forceinline__ LanePlane read(u32 stage, int step) const {
+    stage += step * step_bytes(kLayout);
+    const uint4 low = load_shared_x4(stage + low_);
+    const uint2 nibbles = kLayout == BITFOLD_LAYOUT_FAST ? load_shared_x2(stage + nibbles_) : uint2{};
+    return {{low.x, low.y, low.z, low.w}, {nibbles.x, nibbles.y}};
+  }
+
+ private:
+  u32 low_, nibbles_;
+};
+
+// Decodes a step, then multiplies it.
+template <int kLayout, int kTokens>
+class InTurn {
+ public:
+  __device__ __forceinline__ InTurn(Ring& stages, StagePlanes<kLayout> planes, u32 team)
+      : product(team), stages_(stages), planes_(planes) {}
+
+  __device__ __forceinline__ void run_stage(TileDecoder<kLayout, SharedMemory>& tile, const RareFromNotes& rare,
+                                            int step) {
+    stages_.wait_filled();
+    const u32 stage = stages_.data();
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      tile.decode(step + i, planes_.read(stage, i), rare, pairs_[i]);
+      product.multiply(stage, i, pairs_[i]);
+      if (product.kAsynchronous && i == 0) barrier_arrive_warp(in_use_, in_use_);
+    }
+    in_use_ = stages_.drained();
+    if (!product.kAsynchronous) barrier_arrive_warp(in_use_);
+    stages_.advance();
+  }
+
+  __device__ __forceinline__ void finish() {
+    product.finish();
+    if (product.kAsynchronous) barrier_arrive_warp(in_use_);
+  }
+
+  Sums<kTokens> product;
+
+ private:
+  Ring& stages_;
+  StagePlanes<kLayout> planes_;
+  u32 pairs_[2][kPairs], in_use_ = 0;
+};
+
+// The same for `compact` at many tokens, whose sums leave room for too few warps to hide the look-ups' latency. A step
+// is therefore multiplied in the pauses of the next step's look-ups. A job's first product is of junk, and is dropped.
+template <int kTokens>
+class Interleaved {
+ public:
+  using Decoder = TileDecoder<BITFOLD_LAYOUT_COMPACT, SharedMemory>;
+
+  __device__ __forceinline__ Interleaved(Ring& stages, StagePlanes<BITFOLD_LAYOUT_COMPACT> planes, u32 team)
+      : product(team), stages_(stages), planes_(planes), stage_(stages.data()) {}
+
+  __device__ __forceinline__ void run_stage(Decoder& tile, const RareFromNotes& rare, int step) {
+    stages_.wait_filled();
+    tile.decode_exponents(step, rare, exponents_[0], [&](int round) { multiply(round, 1, true); });
+    stage_ = stages_.data();
+    plane_ = planes_.read(stage_, 0);
+    tile.decode_exponents(step + 1, rare, exponents_[1], [&](int round) {
+      multiply(round, 0, in_use_ || round > 1);
+      if (round == 2) barrier_arrive_warp(in_use_, in_use_);
+    });
+    plane_ = planes_.read(stage_, 1);
+    in_use_ = stages_.drained();
+    stages_.advance();
+  }
+
+  __device__ __forceinline__ void finish() {
+#pragma unroll
+    for (int round = 0; round < 4; round++) multiply(round, 1, true);
+    product.finish();
+    barrier_arrive_warp(in_use_);
+  }
+
+  WgmmaSums<kTokens> product;
+
+ private:
+  __device__ __forceinline__ void multiply(int round, int step, bool add) {
+    const int first = round / 2 * 4;
+    if (round % 2) return product.multiply_fragment(stage_, step, round / 2, pairs_ + first, add);
+#pragma unroll
+    for (int p = first; p < first + 4; p++) pairs_[p] = Decoder::join(plane_, exponents_[step][p], p);
+  }
+
+  Ring& stages_;
+  StagePlanes<BITFOLD_LAYOUT_COMPACT> planes_;
+  LanePlane plane_{};
+  u32 exponents_[2][kPairs] = {}, pairs_[kPairs], stage_, in_use_ = 0;
+};
+
+template <int kLayout, int kTokens>
+using Worker = std::conditional_t<kLayout == BITFOLD_LAYOUT_COMPACT && kTokens >= 160, Interleaved<kTokens>,
+                                  InTurn<kLayout, kTokens>>;
+
+}  // namespace bitfold::cuda

@@ -1,0 +1,79 @@
+// A pack as kernels see it, and where their decoders find its parts.
+#pragma once
+
+#include "cuda/ptx.cuh"
+#include "format/fragment.h"
+
+namespace bitfold::cuda {
+
+// A pack's sections, for a kernel's parameters.
+struct PackView {
+  const u32 *table, *offsets, *sides;
+  const u8 *row_bytes, *column_shifts, *planes;
+  u32 strips, steps, tiles, flags;
+  u32 offsets_after_rows;  // in words
+
+  PackView() = default;
+  explicit PackView(const bitfold_matrix& matrix) : flags(matrix.flags) {
+    const Geometry geometry(matrix);
+    const u8* data = static_cast<const u8*>(matrix.data);
+    table = reinterpret_cast<const u32*>(data + geometry.table);
+    offsets = reinterpret_cast<const u32*>(data + geometry.offsets);
+    sides = reinterpret_cast<const u32*>(data + geometry.sides);
+    row_bytes = data + geometry.row_bytes;
+    column_shifts = data + geometry.column_shifts;
+    planes = data + geometry.planes;
+    strips = geometry.strips;
+    steps = geometry.steps;
+    tiles = geometry.tiles;
+    offsets_after_rows = u32((geometry.offsets - geometry.row_bytes) / 4);
+  }
+};
+
+// A tile outside the matrix is allowed, and decodes to finite junk.
+struct TileId {
+  u32 strip, tile;
+};
+constexpr u32 kNoStrip = 1u << 30;
+
+struct Located {
+  u32 strip, number, first_step;
+  int steps;
+};
+
+__device__ __forceinline__ Located locate(const PackView& pack, TileId id) {
+  const int steps = min(kTileSteps, max(0, int(pack.steps - id.tile * kTileSteps)));
+  return {id.strip, id.strip * pack.tiles + id.tile, id.strip * pack.steps + id.tile * kTileSteps,
+          id.strip < pack.strips ? steps : 0};
+}
+
+struct SharedMemory {
+  using Address = u32;
+  u32 lane_table;
+
+  __device__ __forceinline__ static u32 byte(u32 at) { return load_shared_u8(at); }
+  __device__ __forceinline__ static u32 word(u32 at) { return load_shared(at); }
+
+  // The integer pipe is the busiest, and a dot product masks, scales and adds in one instruction on another.
+  __device__ __forceinline__ u32 entry(u32 window) const {
+    const u32 index_on_top = __float_as_uint(__uint2float_rz(window)) << 6;
+    return load_shared(__dp4a(index_on_top, u32(kLanes * 4) << 24, lane_table));
+  }
+};
+
+// Called by `threads` threads, in whole warps; a block-wide barrier must follow.
+template <int kLayout>
+__device__ __forceinline__ void spread_table(const PackView& pack, u32 table, u32 thread, u32 threads) {
+  if constexpr (kLayout == BITFOLD_LAYOUT_COMPACT) {
+#pragma unroll 1
+    for (u32 index = thread; index < kTableEntries; index += threads) {
+      const u32 entry = __ldg(pack.table + index);
+#pragma unroll
+      for (u32 i = 0; i < 8; i++) {  // staggered across the banks
+        store_shared_x4(table + index * 128 + (index + i) % 8 * 16, {entry, entry, entry, entry});
+      }
+    }
+  }
+}
+
+}  // namespace bitfold::cuda
