@@ -162,7 +162,7 @@ BITFOLD_API bitfold_status bitfold_pack_measure(const uint16_t* weights, int64_t
                                                 int32_t device, const bitfold_context* context, uint64_t* bytes);
 
 /* Writes the pack to `out` and describes it. Weights and workspace must be as bitfold_pack_measure left them.
- * Waits for the stream. */
+ * Weights that have changed are refused, but `out` may have been written to by then. Waits for the stream. */
 BITFOLD_API bitfold_status bitfold_pack_write(const uint16_t* weights, int64_t rows, int64_t cols, int32_t device,
                                               const bitfold_context* context, void* out, uint64_t out_bytes,
                                               bitfold_matrix* matrix);
@@ -210,5 +210,7 @@ BITFOLD_API bitfold_status bitfold_grouped_product(const bitfold_matrix* matrix,
 #ifdef __cplusplus
 }
 #endif
+
+#include "bitfold_decoding.h"
 
 #endif /* BITFOLD_H */

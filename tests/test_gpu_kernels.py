@@ -119,12 +119,12 @@ def test_planned_products_of_any_shape(layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("block_tokens", [8, 16, 32, 64, 96, 128, 192, 256])
+@pytest.mark.parametrize("block_tokens", [8, 16, 32, 64, 96, 128, 160, 192, 256])
 def test_every_block_shape(layout, block_tokens):
     weight, matrix = packed("normal", 600, 2336, layout)
     x, bias, ran = inputs(block_tokens + 3, 2336), random(600), 0
     forms = [(16, 8), (48, 3), (64, 1), (64, 4), (128, 1), (128, 2), (192, 1), (256, 1)]
-    for route, (block_rows, teams), blocks in itertools.product(routes(), forms, (1, 7, 132)):
+    for route, (block_rows, teams), blocks in itertools.product(routes(), forms, (1, 7, 20, 30, 132)):
         options = _lib.Options(route, 0, block_tokens, block_rows, teams, blocks)
         try:
             _lib.plan_product(matrix, len(x), options)

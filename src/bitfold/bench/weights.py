@@ -4,9 +4,12 @@ import torch
 from torch import Tensor
 
 from bitfold import checkpoint
+from bitfold.bench import DEFAULT_SOURCE
 from bitfold.errors import ArgumentError
 
-DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+__all__ = ["DEFAULT_SOURCE", "WeightPool"]
+
+
 _POOL_WEIGHTS = 1 << 25
 
 

@@ -1,0 +1,85 @@
+"""The planner, for GPUs that need not be present."""
+
+import itertools
+
+import pytest
+
+from bitfold import _lib
+from bitfold.errors import ArgumentError
+
+
+def gpu(capability, multiprocessors, shared_kib, gigabytes_a_second):
+    return _lib.DeviceInfo(b"", capability, multiprocessors, shared_kib * 1024, 1, 24 << 30, gigabytes_a_second * 10**9)
+
+
+H100, A100, RTX4090, B200 = (
+    gpu(90, 132, 227, 3352),
+    gpu(80, 108, 163, 2039),
+    gpu(89, 128, 99, 1008),
+    gpu(100, 148, 227, 8000),
+)
+GPUS = {"H100": H100, "H100 slice": gpu(90, 16, 227, 400), "A100": A100, "RTX 4090": RTX4090, "B200": B200}
+SHAPES = [(16, 32), (50257, 96), (960, 2560), (4096, 4096), (4304, 3420), (24576, 4096), (248320, 5120), (17, 10**6)]
+TOKENS = [1, 3, 8, 9, 17, 33, 64, 65, 128, 300, 513, 8192]
+PACKS = [(_lib.LAYOUT_COMPACT, 384), (_lib.LAYOUT_COMPACT, 512), (_lib.LAYOUT_FAST, 0), (_lib.LAYOUT_FAST, 120)]
+
+
+def plan(device, shape, tokens, pack=PACKS[0], **options):
+    matrix = _lib.Matrix(None, 0, *shape, 0, pack[0], 0, pack[1])
+    return _lib.plan_product_for(device, matrix, tokens, _lib.Options(**options))
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_every_problem_has_a_fused_plan_that_fits(name):
+    device = GPUS[name]
+    for shape, tokens, pack in itertools.product(SHAPES, TOKENS, PACKS):
+        chosen = plan(device, shape, tokens, pack)
+        assert chosen.route == (_lib.ROUTE_WGMMA if device.capability == 90 else _lib.ROUTE_MMA)
+        assert 0 < chosen.shared_bytes <= device.shared_bytes
+        assert 0 < chosen.blocks <= device.multiprocessors
+        assert chosen.block_rows // 16 * chosen.teams <= 16
+        assert (chosen.workspace_bytes > 0) == (chosen.launches == 2)
+        assert chosen.workspace_bytes <= 256 << 20
+
+
+def test_the_portable_route_keeps_to_100_kb_on_any_gpu():
+    for shape, tokens, pack in itertools.product(SHAPES, TOKENS, PACKS):
+        chosen = plan(H100, shape, tokens, pack, route=_lib.ROUTE_MMA)
+        assert chosen.route == _lib.ROUTE_MMA and chosen.shared_bytes <= 99 * 1024
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_only_long_inputs_unpack_and_in_bounded_slices(name):
+    for shape, pack in itertools.product(SHAPES, PACKS):
+        assert plan(GPUS[name], shape, 64, pack, flags=_lib.ALLOW_UNPACK).route != _lib.ROUTE_UNPACK
+        rows = plan(GPUS[name], shape, 8192, pack, route=_lib.ROUTE_UNPACK, flags=_lib.ALLOW_UNPACK).slice_rows
+        assert 0 < rows <= shape[0] and rows * shape[1] * 2 <= 256 << 20
+    assert plan(GPUS[name], (24576, 4096), 8192, flags=_lib.ALLOW_UNPACK).route == _lib.ROUTE_UNPACK
+
+
+@pytest.mark.parametrize("shape", [(6144, 4096), (4096, 4096), (4096, 12288), (1024, 28672)])
+def test_short_matrices_still_fill_a_gpu_with_fast_memory(shape):
+    for device, tokens in itertools.product((H100, A100), (1, 16, 64)):
+        assert plan(device, shape, tokens).blocks >= device.multiprocessors * 0.6
+
+
+def test_forced_fields_are_kept():
+    forced = {"route": _lib.ROUTE_WGMMA, "block_tokens": 64, "block_rows": 128, "teams": 2, "blocks": 64}
+    chosen = plan(H100, (4096, 4096), 5, **forced)
+    assert {name: getattr(chosen, name) for name in forced} == forced
+
+
+@pytest.mark.parametrize(
+    ("device", "options"),
+    [
+        (A100, {"route": _lib.ROUTE_WGMMA}),
+        (H100, {"route": _lib.ROUTE_PLAIN}),
+        (H100, {"block_tokens": 24}),
+        (H100, {"block_rows": 40}),
+        (H100, {"block_rows": 256, "teams": 2}),
+        (H100, {"blocks": 10**6}),
+    ],
+)
+def test_what_cannot_run_is_refused(device, options):
+    with pytest.raises(ArgumentError):
+        plan(device, (4096, 4096), 8, **options)
