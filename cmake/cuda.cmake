@@ -58,20 +58,17 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.0)
   message(FATAL_ERROR "Bitfold needs nvcc 12 or later. Set CUDACXX to one, or BITFOLD_CUDA=off.")
 endif()
 
+if(cuda_choice STREQUAL "auto")
+  bitfold_detect_gpus(cuda_targets)
+elseif(NOT cuda_choice STREQUAL "all")
+  string(REPLACE "," ";" cuda_targets "${cuda_choice}")
+endif()
 # PTX serves GPUs later than any listed. It is never older than compute_90: older code would not wait for the kernel
 # before it, yet be launched as if it did.
 set(cuda_ptx 0)
-if(cuda_choice STREQUAL "all")
+if(NOT cuda_targets)  # with no GPU here, this may be an image that meets its GPU later
   set(cuda_targets 80 86 89 90 100 120)
   set(cuda_ptx 100)
-elseif(cuda_choice STREQUAL "auto")
-  bitfold_detect_gpus(cuda_targets)
-  if(NOT cuda_targets)  # an image, perhaps, that will meet its GPU later: the least that runs on every one
-    set(cuda_targets 80 90)
-    set(cuda_ptx 100)
-  endif()
-else()
-  string(REPLACE "," ";" cuda_targets "${cuda_choice}")
 endif()
 list(REMOVE_DUPLICATES cuda_targets)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8 AND (cuda_ptx OR cuda_targets MATCHES "1[0-9][0-9]"))
