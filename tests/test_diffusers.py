@@ -85,14 +85,12 @@ def test_a_pipeline_loads_packed(source, packed, expected, kind, from_pack, devi
 @pytest.mark.parametrize("offload", ["model", "sequential", "group"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_cpu_offload_keeps_the_image_and_the_packs(packed, expected, kind, offload, exact, device):
-    if device == "cpu" and offload == "group":
-        pytest.skip("diffusers has group offloading only with an accelerator")
     pipeline = bitfold.from_pretrained(packed(kind), device=device, exact=exact)
     resident = pipelines.draw(pipeline)
     assert torch.equal(resident, expected(kind, device)) or not exact
     pipeline.to("cpu")
     if offload == "group":
-        pipeline.enable_group_offload(torch.device(device), offload_type="leaf_level", use_stream=True)
+        pipeline.enable_group_offload(torch.device(device), offload_type="leaf_level", use_stream=device == "cuda")
     elif (offload, device) == (
         "sequential",
         "cpu",

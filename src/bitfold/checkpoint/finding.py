@@ -32,7 +32,8 @@ def resolve(
     """
     folder, file = locate(name, revision, subfolder, token, cache_dir, local_files_only)
     checkpoint = _Opener(variant, download).open(folder, file)
-    checkpoint.name = "/".join(filter(None, [os.fspath(name), subfolder]))
+    label = name.name if isinstance(name, Checkpoint) else os.fspath(name)
+    checkpoint.name = "/".join(filter(None, [label, subfolder]))
     return checkpoint
 
 

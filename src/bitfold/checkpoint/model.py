@@ -88,6 +88,10 @@ class Checkpoint:
         self.manifest = manifest
         self.named_file = named_file  # if the user named a file, not its folder
 
+    def __fspath__(self) -> str:
+        """Lets a loader be given a downloaded checkpoint, which keeps its name and spares asking the Hub again."""
+        return str(self.folder / (self.named_file or ""))
+
     @property
     def packed(self) -> bool:
         return self.manifest is not None

@@ -1,7 +1,6 @@
 """The commands, and the options that belong to none of them."""
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -33,8 +32,6 @@ def build() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     for name in COMMANDS:
-        if not find_spec(f"bitfold.cli.{name}"):
-            continue
         module = import_module(f"bitfold.cli.{name}")
         if isinstance(module.command, typer.Typer):
             app.add_typer(module.command, name=name)

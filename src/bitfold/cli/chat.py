@@ -82,10 +82,8 @@ class Chat:
     def load(self, **options: Any) -> dict[str, Any]:
         """Loads the model, and tells what that came to."""
         start = time.perf_counter()
-        checkpoint, name = self._checkpoint, self._checkpoint.name
-        # By its path, so that the Hub is not asked again.
-        path = checkpoint.folder / (checkpoint.named_file or "")
-        model, loading = bitfold.from_pretrained(path, output_loading_info=True, **options)
+        name = self._checkpoint.name
+        model, loading = bitfold.from_pretrained(self._checkpoint, output_loading_info=True, **options)
         self._model = model
         if not model.can_generate() or model.main_input_name != "input_ids":
             raise ArgumentError(f"{name} is a {type(model).__name__}, which does not answer text. Use a chat model.")

@@ -65,7 +65,7 @@ def _load_part(part: Checkpoint, kind: Any, settings: Settings, load_encoder: Lo
     if dtype == torch.bfloat16 and kind.__module__.startswith("transformers."):
         options = {"dtype": dtype if settings.cast else None, "model_class": kind}
         how = settings.device, settings.layout, settings.exact, settings.merge, settings.verify
-        return load_encoder(part.folder, *how, variant=variant_of(part), **options)
+        return load_encoder(part, *how, variant=variant_of(part), **options)
     # An encoder with nothing to pack, or one of diffusers' own, such as a safety checker.
     config = kind.config_class.from_dict(part.config or {})
     weights = dict(part.stream(decode=True, verify=settings.verify))
