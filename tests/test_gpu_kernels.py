@@ -80,8 +80,8 @@ def unpack(matrix, first, count, shift=0):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_unpack_gives_every_kind_of_value_back(layout):
     for kind in samples.VALUES:
-        weight, matrix = packed(kind, 130, 1000, layout)
-        assert torch.equal(bits(unpack(matrix, 0, 130)), bits(weight)), kind
+        weight, matrix = packed(kind, 608, 800, layout)
+        assert torch.equal(bits(unpack(matrix, 0, 608)), bits(weight)), kind
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -99,9 +99,10 @@ def test_row_ranges_and_lookups(layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_one_hot_rows_read_every_finite_weight_exactly(layout):
-    ones = torch.eye(808, dtype=torch.bfloat16, device="cuda")
+    ones = torch.eye(800, dtype=torch.bfloat16, device="cuda")
     for kind in samples.FINITE:
-        weight, matrix = packed(kind, 208, 808, layout)
+        weight, matrix = packed(kind, 608, 800, layout)
+        assert matrix.layout == _lib.LAYOUTS[layout], kind
         for route, block_tokens in itertools.product(routes(), (8, 64)):
             y = product(matrix, ones, _lib.Options(route, block_tokens=block_tokens))
             assert torch.equal(bits(y + 0), bits(weight.T + 0)), (kind, route)  # a sum cannot keep the sign of a zero

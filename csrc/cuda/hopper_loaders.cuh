@@ -37,8 +37,9 @@ __device__ __forceinline__ void load_x(const CUtensorMap& map, const DenseJobs& 
   });
 }
 
-// Called by one thread. Asked for all at once, the ring's first lap would queue for microseconds, with the first sides
-// and the first x behind it. So it waits for those sides, and then keeps to about the pace of memory.
+// Called by one thread. Asked for all at once, the ring's first lap queues for microseconds, with the first sides and
+// the first x behind it. `fast` catches up afterwards. `compact` cannot, so it waits for those sides and then keeps to
+// about the pace of memory.
 template <int kLayout>
 __device__ __forceinline__ void load_planes(const CUtensorMap& map, const DenseJobs& jobs, Ring ring, const Ring& slots,
                                             const plan::SharedLayout& layout) {
@@ -58,6 +59,7 @@ __device__ __forceinline__ void load_planes(const CUtensorMap& map, const DenseJ
                (col / kStepCols + team * kTileSteps) * kStepElements, job.first_strip, ring.filled(), policy);
     }
     ring.advance();
+    if (kLayout == BITFOLD_LAYOUT_FAST) return;
     if (++asked == 2) slots.wait_filled();
     while (asked > 1 && asked < layout.stages && u32(clock()) - start < pause) continue;
   });

@@ -72,8 +72,8 @@ __global__ void __launch_bounds__(kLoaderThreads + plan::most_warps(BITFOLD_ROUT
   const Seat seat(decoder, schedule);
   TileCursor<Jobs> cursor(jobs, seat);
   const TileId first = cursor.next(), second = cursor.next();
-  TileReader<kLayout> reader(p.pack, shared + p.layout.table, shared + p.layout.slots + decoder * 2 * p.layout.slot,
-                             p.layout.slot, first, second);
+  TileReader<kLayout, true> reader(p.pack, shared + p.layout.table,
+                                   shared + p.layout.slots + decoder * 2 * p.layout.slot, p.layout.slot, first, second);
   meet();
   for_each_share(schedule, [&](u32 job_index, u32, u32 units) {
     MmaSums<kTokens> product(seat.team);

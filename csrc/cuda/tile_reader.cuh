@@ -13,7 +13,8 @@ namespace bitfold::cuda {
 // The compiler gives all plain loads of a loop one scoreboard, so using any of them waits for the latest. Planes are
 // therefore asked for two steps at a time, right after the first use of the two before, and nothing else is a plain
 // load.
-template <int kLayout>
+// `kPrefetch` also sends the next tile's planes to L2, which helps a product and slows a kernel that writes as much.
+template <int kLayout, bool kPrefetch>
 class TileReader {
  public:
   // `slots` is this warp's two slots of `slot_bytes`.
@@ -98,7 +99,7 @@ class TileReader {
     copy_word_async(slot_ + lane * 4, reinterpret_cast<const u32*>(pack_.row_bytes) + (word + lane),
                     lane < 6 && (lane < 4 ? tile.steps : next_.steps) > 0);
     commit_copies();
-    if (tile.steps > loaded) {
+    if (kPrefetch && tile.steps > loaded) {
       prefetch_run(pack_.planes + u64(tile.first_step + loaded) * kStepBytes, (tile.steps - loaded) * kStepBytes);
     }
   }

@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kWarps * 32, 2) decode_rows(const __grid_const
     return TileId{task < tasks ? rows[task / pack.tiles].strip : kNoStrip, task % pack.tiles};
   };
 
-  TileReader<kLayout> reader(pack, table, slots, slot_bytes, tile_of(first), tile_of(first + stride));
+  TileReader<kLayout, false> reader(pack, table, slots, slot_bytes, tile_of(first), tile_of(first + stride));
   spread_table<kLayout>(pack, table, threadIdx.x, blockDim.x);
   __syncthreads();
 #pragma unroll 1

@@ -48,19 +48,26 @@ double ending_time(const Schedule& s, double tokens) {
 double fused_cost(const Problem& problem, int route, int block_tokens, int stages, const Schedule& s) {
   const double tokens = double(ceil_div(problem.tokens, ceil_div<i64>(problem.tokens, block_tokens)));
   const double unit = unit_time(problem, route, block_tokens, stages, s, tokens);
-  const double memory = kOverPeakBandwidth * at_peak_bandwidth(problem, problem.weights * weight_bytes(problem));
+  const double memory = (kOverPeakBandwidth + kScatteredReads / s.teams) *
+                        at_peak_bandwidth(problem, problem.weights * weight_bytes(problem));
   const double column_bytes = s.row_warps * kStripRows * weight_bytes(problem) + 2 * tokens;
   const double kilobytes = double(s.span) * s.teams * kTileCols * column_bytes / 1e3;
   const double traffic = kilobytes * (kBlockKilobyte + kSharedKilobyte * s.blocks());
-  return kStart + kCompactStart * is_compact(problem) + kExposedUnits * unit + kExposedTraffic * traffic +
-         soft_maximum(memory, s.span * unit, traffic) + ending_time(s, tokens);
+  return kStart + kFewWarps / ceil_div(s.row_warps * s.teams, 4u) + kCompactStart * is_compact(problem) +
+         kExposedUnits * unit + kExposedTraffic * traffic + soft_maximum(memory, s.span * unit, traffic) +
+         ending_time(s, tokens);
 }
 
-double unpack_cost(const Problem& problem) {
+// The fused kernels decode once for each block of tokens, so they trail a BLAS by a share of its time; unpacking costs
+// the same at any length. The figures are an H100's.
+bool unpacking_pays(const Problem& problem, int route) {
+  constexpr double kBlasProduct = 3.6e-7;  // of a weight and a token, on one multiprocessor
+  constexpr double kUnpackStart = 3, kUnpackOverPeak = 1.35;
+  const double trail =
+      route == BITFOLD_ROUTE_WGMMA ? (is_compact(problem) ? 0.38 : 0.1) : (is_compact(problem) ? 4 : 2.8);
+  const double blas = kBlasProduct * problem.weights * problem.tokens / problem.device.multiprocessors;
   const double unpacking = kUnpackOverPeak * at_peak_bandwidth(problem, problem.weights * (weight_bytes(problem) + 2));
-  const double reading = kBlasOverPeak * at_peak_bandwidth(problem, problem.weights * 2);
-  const double multiplying = kBlasProduct * problem.weights * problem.tokens / problem.device.multiprocessors;
-  return kUnpackStart + unpacking + soft_maximum(reading, multiplying, 0);
+  return trail * blas > kUnpackStart + unpacking;
 }
 
 }  // namespace bitfold::plan

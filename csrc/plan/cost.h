@@ -1,4 +1,4 @@
-// Estimates of how long a product takes, in microseconds.
+// Estimates of how long a product takes. They are in microseconds, but fitted to rank plans rather than to time them.
 #pragma once
 
 #include "plan/schedule.h"
@@ -14,7 +14,7 @@ struct Problem {
 
 double fused_cost(const Problem& problem, int route, int block_tokens, int stages, const Schedule& schedule);
 
-// Unpacking, then the caller's BLAS.
-double unpack_cost(const Problem& problem);
+// Whether unpacking, and then the caller's BLAS, beats this fused route.
+bool unpacking_pays(const Problem& problem, int route);
 
 }  // namespace bitfold::plan

@@ -18,52 +18,48 @@ struct Kernel {
 
 // clang-format off
 constexpr Kernel kKernels[] = {
-    {BITFOLD_ROUTE_MMA, 8, {1.28, 0.291}, {0.79, 0.309}},
-    {BITFOLD_ROUTE_MMA, 16, {0.70, 0.509}, {0.55, 0.242}},
-    {BITFOLD_ROUTE_MMA, 32, {0.79, 0.698}, {0.24, 0.449}},
-    {BITFOLD_ROUTE_MMA, 64, {0.74, 0.953}, {0.47, 0.611}},
-    {BITFOLD_ROUTE_WGMMA, 8, {1.66, 0.235}, {1.26, 0.028}},
-    {BITFOLD_ROUTE_WGMMA, 16, {1.57, 0.284}, {1.21, 0.045}},
-    {BITFOLD_ROUTE_WGMMA, 32, {1.30, 0.363}, {1.03, 0.185}},
-    {BITFOLD_ROUTE_WGMMA, 64, {1.16, 0.512}, {0.59, 0.337}},
-    {BITFOLD_ROUTE_WGMMA, 96, {1.03, 0.645}, {0.66, 0.342}},
-    {BITFOLD_ROUTE_WGMMA, 128, {1.46, 0.611}, {0.27, 0.506}},
-    {BITFOLD_ROUTE_WGMMA, 160, {1.51, 0.642}, {0.34, 0.589}},
-    {BITFOLD_ROUTE_WGMMA, 192, {1.39, 0.680}, {0.29, 0.645}},
-    {BITFOLD_ROUTE_WGMMA, 256, {1.28, 1.008}, {0.35, 0.649}},
+    {BITFOLD_ROUTE_MMA, 8, {1.08, 0.367}, {0.70, 0.258}},
+    {BITFOLD_ROUTE_MMA, 16, {0.78, 0.507}, {0.60, 0.261}},
+    {BITFOLD_ROUTE_MMA, 32, {0.77, 0.651}, {0.24, 0.601}},
+    {BITFOLD_ROUTE_MMA, 64, {0.88, 0.847}, {0.57, 0.581}},
+    {BITFOLD_ROUTE_WGMMA, 8, {1.65, 0.123}, {0.76, 0.064}},
+    {BITFOLD_ROUTE_WGMMA, 16, {1.63, 0.128}, {0.82, 0.063}},
+    {BITFOLD_ROUTE_WGMMA, 32, {1.18, 0.208}, {0.80, 0.145}},
+    {BITFOLD_ROUTE_WGMMA, 64, {1.11, 0.384}, {0.24, 0.412}},
+    {BITFOLD_ROUTE_WGMMA, 96, {1.00, 0.553}, {0.75, 0.351}},
+    {BITFOLD_ROUTE_WGMMA, 128, {1.03, 0.605}, {0.29, 0.515}},
+    {BITFOLD_ROUTE_WGMMA, 160, {1.26, 0.590}, {0.30, 0.577}},
+    {BITFOLD_ROUTE_WGMMA, 192, {1.51, 0.593}, {0.42, 0.629}},
+    {BITFOLD_ROUTE_WGMMA, 256, {1.46, 0.624}, {0.64, 0.602}},
 };
 // clang-format on
 
 // Added to a unit.
-constexpr double kEachTeam = 0.00357;
-constexpr double kPortableXRow = 0.00849;
-constexpr double kFewStages = 0.201;  // a share of it, over the stages squared
+constexpr double kEachTeam = 0.00118;
+constexpr double kPortableXRow = 0.00526;
+constexpr double kFewStages = 0.498;  // a share of it, over the stages squared
 
-constexpr double kOverPeakBandwidth = 1.03;
-constexpr double kBlockKilobyte = 0.00651;    // through one multiprocessor's port
-constexpr double kSharedKilobyte = 4.53e-05;  // the same, for each block that competes for L2
+constexpr double kOverPeakBandwidth = 0.936;
+constexpr double kScatteredReads = 0.116;     // added to that, over the teams: their tiles lie end to end
+constexpr double kBlockKilobyte = 0.00338;    // through one multiprocessor's port
+constexpr double kSharedKilobyte = 2.68e-05;  // the same, for each block that competes for L2
 
 // What does not overlap.
-constexpr double kStart = 0.653;
-constexpr double kCompactStart = 0.608;
-constexpr double kExposedUnits = 0.904;
-constexpr double kExposedTraffic = 0.318;
+constexpr double kStart = 0.126;
+constexpr double kFewWarps = 2.29;  // over the warps on a scheduler
+constexpr double kCompactStart = 0.425;
+constexpr double kExposedUnits = 1.34;
+constexpr double kExposedTraffic = 0.694;
 
 // Ending a job. An output is one strip's result for one token.
-constexpr double kJob = 0.00727;
-constexpr double kOutput = 0.00024;
-constexpr double kTeamOutput = 2.36e-05;
-constexpr double kCluster = 1.63;
-constexpr double kWideCluster = 1.6;
-constexpr double kClusterOutput = 0.000162;
-constexpr double kSecondKernel = 1.67;
-constexpr double kWorkspacePart = 0.238;
-constexpr double kWorkspaceOutput = 1.77e-05;
-
-// Unpacking and the caller's BLAS.
-constexpr double kUnpackOverPeak = 1.5;
-constexpr double kBlasOverPeak = 1.15;
-constexpr double kBlasProduct = 3.4e-7;  // of a weight and a token, on one multiprocessor
-constexpr double kUnpackStart = 8;
+constexpr double kJob = 0.0126;
+constexpr double kOutput = 0.000237;
+constexpr double kTeamOutput = 3.64e-05;
+constexpr double kCluster = 0.981;
+constexpr double kWideCluster = 0.838;
+constexpr double kClusterOutput = 0.000618;
+constexpr double kSecondKernel = 1.35;
+constexpr double kWorkspacePart = 0.145;
+constexpr double kWorkspaceOutput = 2.32e-05;
 
 }  // namespace bitfold::plan::measured

@@ -1,7 +1,9 @@
 #include "plan/plan.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
+#include <map>
 
 #include "format/error.h"
 #include "plan/cost.h"
@@ -14,6 +16,7 @@ constexpr i64 kAlwaysFusedTokens = 64;
 constexpr i64 kScratchBytes = i64(256) << 20;
 constexpr i64 kMostGroups = (i64(1) << 32) / kGroupedPairs - 1;
 constexpr int kMostBlocks = 4096;
+constexpr size_t kMostRemembered = 1024;
 
 bool allows(i64 forced, i64 value) { return forced == 0 || forced == value; }
 
@@ -30,6 +33,8 @@ class Search {
   void explore(int route, std::integer_sequence<int, kTokens...>, Schedules&& schedules) {
     if (!allows(options_.route, route)) return;
     const u32 tiles = Geometry(problem_.matrix).tiles;
+    // With work for them, every scheduler gets at least two warps: one alone hides no latency.
+    const bool plenty = problem_.weights >= 8.0 * kStripRows * kTileCols * problem_.device.multiprocessors;
     int smaller = 0;
     for (const int block_tokens : {kTokens...}) {
       // Smaller blocks would decode the weights many times over, and larger ones multiply nothing.
@@ -41,10 +46,12 @@ class Search {
       const u32 warps = most_warps(route, block_tokens);
       const u32 row_unit = route == BITFOLD_ROUTE_WGMMA && block_tokens > kNarrowTokens ? 4 : 1;
       for (u32 row_warps = row_unit; row_warps <= warps; row_warps += row_unit) {
-        if (!allows(options_.block_rows, row_warps * kStripRows)) continue;
+        // With one strip, x would be most of what a block reads.
+        if (options_.block_rows ? u32(options_.block_rows) != row_warps * kStripRows : row_warps == 1) continue;
         const u32 most_teams = block_tokens <= kMostTeamTokens ? warps / row_warps : 1;
         for (u32 teams = 1; teams <= most_teams; teams++) {
           if (options_.teams ? u32(options_.teams) != teams : teams > std::min(tiles, 8u)) continue;
+          if (plenty && row_warps * teams < 8 && !options_.block_rows && !options_.teams) continue;
           schedules(block_tokens, row_warps, teams,
                     [&](const Schedule& schedule) { offer(route, block_tokens, schedule); });
         }
@@ -53,7 +60,6 @@ class Search {
   }
 
   bool found() const { return best_.route; }
-  double cost() const { return cost_; }
 
   const bitfold_plan& best() const {
     require(found(), "no kernel fits the forced route and block shape, on this GPU and for this x");
@@ -111,10 +117,8 @@ bitfold_plan sliced(const bitfold_matrix& matrix) {
   return plan;
 }
 
-}  // namespace
-
-bitfold_plan product(const bitfold_matrix& matrix, i64 tokens, bool x_aligned, const bitfold_options& options,
-                     const bitfold_device_info& device) {
+bitfold_plan choose(const bitfold_matrix& matrix, i64 tokens, bool x_aligned, const bitfold_options& options,
+                    const bitfold_device_info& device) {
   const bool may_unpack = options.flags & BITFOLD_ALLOW_UNPACK && options.route == 0 && tokens > kAlwaysFusedTokens;
   if (options.route == BITFOLD_ROUTE_UNPACK) return sliced(matrix);
   if (matrix.layout == BITFOLD_LAYOUT_PLAIN) {
@@ -126,10 +130,13 @@ bitfold_plan product(const bitfold_matrix& matrix, i64 tokens, bool x_aligned, c
     return plan;
   }
 
-  const Geometry geometry(matrix);
-  require(u64(geometry.strips) * geometry.tiles * ceil_div<i64>(tokens, 8) < u64(1) << 34 || may_unpack,
-          "too many tokens for one product of this size; split them", BITFOLD_TOO_LARGE);
   const Problem problem{matrix, device, tokens, double(matrix.rows) * matrix.cols};
+  const bool hopper = device.capability == 90 && x_aligned;
+  if (may_unpack && unpacking_pays(problem, hopper ? BITFOLD_ROUTE_WGMMA : BITFOLD_ROUTE_MMA)) return sliced(matrix);
+
+  const Geometry geometry(matrix);
+  require(u64(geometry.strips) * geometry.tiles * ceil_div<i64>(tokens, 8) < u64(1) << 34,
+          "too many tokens for one product of this size; split them", BITFOLD_TOO_LARGE);
   const auto schedules = [&](int block_tokens, u32 row_warps, u32 teams, auto&& offer) {
     const u64 token_blocks = ceil_div<i64>(tokens, block_tokens);
     if (token_blocks * ceil_div(geometry.strips, row_warps) * ceil_div(geometry.tiles, teams) >= 1u << 31) return;
@@ -146,9 +153,38 @@ bitfold_plan product(const bitfold_matrix& matrix, i64 tokens, bool x_aligned, c
     for (u32 parts = 2; parts <= 8 && parts * whole.jobs <= blocks; parts++) offer(over(parts * whole.jobs, false));
   };
   Search search(problem, options, false);
-  if (device.capability == 90 && x_aligned) search.explore(BITFOLD_ROUTE_WGMMA, WgmmaTokens(), schedules);
+  if (hopper) search.explore(BITFOLD_ROUTE_WGMMA, WgmmaTokens(), schedules);
   if (!search.found()) search.explore(BITFOLD_ROUTE_MMA, MmaTokens(), schedules);
-  return may_unpack && unpack_cost(problem) < search.cost() ? sliced(matrix) : search.best();
+  return search.best();
+}
+
+}  // namespace
+
+bitfold_plan product(const bitfold_matrix& matrix, i64 tokens, bool x_aligned, const bitfold_options& options,
+                     const bitfold_device_info& device) {
+  // A search takes longer than a launch, and a model asks the same few questions over and over.
+  using Question = std::array<i64, 16>;
+  thread_local std::map<Question, bitfold_plan> answers;
+  const Question question{matrix.rows,
+                          matrix.cols,
+                          matrix.layout,
+                          slot_bytes(matrix.max_side),
+                          tokens,
+                          x_aligned,
+                          options.route,
+                          options.flags,
+                          options.block_tokens,
+                          options.block_rows,
+                          options.teams,
+                          options.blocks,
+                          device.capability,
+                          device.multiprocessors,
+                          device.shared_bytes,
+                          i64(device.bandwidth)};
+  if (const auto known = answers.find(question); known != answers.end()) return known->second;
+  if (answers.size() >= kMostRemembered) answers.clear();
+  const bitfold_plan plan = choose(matrix, tokens, x_aligned, options, device);
+  return answers[question] = plan;
 }
 
 bitfold_plan grouped(const bitfold_matrix& matrix, i64 groups, i64 count, const bitfold_options& options,
