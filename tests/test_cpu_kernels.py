@@ -84,6 +84,17 @@ def test_products_are_close_to_fp64(kernels, layout):
         assert_close(product(packing.pack(weights, layout), x), x, weights)
 
 
+@pytest.mark.parametrize("misalignment", [0, 1])
+def test_an_output_larger_than_the_caches_is_written_exactly(misalignment):
+    weights = np.tile(samples.make("normal", 83, 4128), (50, 1))
+    data, wanted = packing.pack(weights, "fast"), weights[5:-3].ravel()
+    memory = np.full(wanted.size + 128, 0xDEAD, np.uint16)
+    start = 32 + -memory.ctypes.data % 64 // 2 + misalignment
+    _lib.unpack(packing.validate(data), 5, len(weights) - 8, memory[start:].ctypes.data, _lib.Context(threads=2))
+    before, out, after = np.split(memory, [start, start + wanted.size])
+    assert np.array_equal(out, wanted) and (before == 0xDEAD).all() and (after == 0xDEAD).all()
+
+
 def test_a_long_sum_that_cancels_stays_close(kernels):
     weights, x = np.full((16, 1 << 16), 0x3FAB, np.uint16), np.full((1, 1 << 16), 0x3FD5, np.uint16)
     x[:, 1 << 15 :] |= 0x8000

@@ -3,6 +3,12 @@
 #include <numeric>
 #include <string>
 #include <vector>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
 
 #include "cpu/backend.h"
 #include "cpu/reader.h"
@@ -11,6 +17,20 @@
 
 namespace bitfold::cpu {
 namespace {
+
+// An output of this many weights outgrows the caches, and malloc gives it a mapping of its own.
+constexpr i64 kLargeOutput = 1 << 24;
+
+// Faulting in fresh memory by small pages takes several times longer than unpacking. Only pages that will be written in
+// full are named, so no more memory is used. It is a hint, and its failure changes nothing.
+void prefer_huge_pages([[maybe_unused]] u16* out, [[maybe_unused]] i64 count) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t begin = round_up(reinterpret_cast<uintptr_t>(out), kHugePage);
+  const uintptr_t end = reinterpret_cast<uintptr_t>(out + count) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 const u16* plain_row(const bitfold_matrix& matrix, i64 row) {
   return static_cast<const u16*>(matrix.data) + sizeof(Header) / sizeof(u16) + row * matrix.cols;
@@ -28,6 +48,28 @@ class TileCopy {
   alignas(64) u16 weights_[kStripRows][kTileCols];
   i64 width_;
 };
+
+// An ordinary store first reads its line from memory, which is wasted on an output that no cache will hold.
+// Writes a whole strip without that, if it can do so in whole lines.
+bool stream_strip([[maybe_unused]] const Reader& reader, [[maybe_unused]] i64 strip, [[maybe_unused]] u16* out) {
+#ifdef __x86_64__
+  const i64 cols = reader.cols();
+  if (reinterpret_cast<uintptr_t>(out) % 64 != 0 || cols % kStepCols != 0) return false;
+  alignas(64) __m128i tile[kStripRows][kTileCols / 8];
+  for (i64 col = 0; col < cols; col += kTileCols) {
+    reader.read(strip, col, reinterpret_cast<u16*>(tile), kTileCols);
+    const i64 vectors = std::min<i64>(kTileCols, cols - col) / 8;
+    for (int row = 0; row < kStripRows; ++row) {
+      __m128i* to = reinterpret_cast<__m128i*>(out + row * cols + col);
+      for (i64 i = 0; i < vectors; ++i) _mm_stream_si128(to + i, tile[row][i]);
+    }
+  }
+  _mm_sfence();
+  return true;
+#else
+  return false;
+#endif
+}
 
 // Writes rows `begin` up to `end`, which lie in one strip.
 void unpack_rows(const Reader& reader, i64 begin, i64 end, u16* out) {
@@ -47,6 +89,8 @@ void unpack_rows(const Reader& reader, i64 begin, i64 end, u16* out) {
 void unpack(const bitfold_matrix& matrix, i64 first, i64 count, u16* out, int threads) {
   const i64 cols = matrix.cols, top = first / kStripRows;
   const Reader reader(matrix);
+  const bool large = count * cols >= kLargeOutput;
+  if (large) prefer_huge_pages(out, count * cols);
   const i64 strips = ceil_div<i64>(first + count, kStripRows) - top;
   parallel_for(strips, double(count) * cols, threads, [&](i64 from, i64 to) {
     for (i64 strip = top + from; strip < top + to; ++strip) {
@@ -54,7 +98,7 @@ void unpack(const bitfold_matrix& matrix, i64 first, i64 count, u16* out, int th
       u16* rows = out + (begin - first) * cols;
       if (matrix.layout == BITFOLD_LAYOUT_PLAIN) {
         std::copy_n(plain_row(matrix, begin), (end - begin) * cols, rows);
-      } else {
+      } else if (!large || end - begin < kStripRows || !stream_strip(reader, strip, rows)) {
         unpack_rows(reader, begin, end, rows);
       }
     }
