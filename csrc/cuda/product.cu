@@ -48,11 +48,7 @@ void product(const bitfold_matrix& matrix, const Product& io, const bitfold_plan
 
   const PackView pack(matrix);
   const u32 row_warps = plan.block_rows / kStripRows, token_blocks = u32(ceil_div<i64>(io.tokens, plan.block_tokens));
-  const auto over = [&](bool whole_jobs) {
-    return plan::Schedule(pack.strips, pack.tiles, token_blocks, row_warps, plan.teams, plan.blocks, whole_jobs);
-  };
-  plan::Schedule schedule = over(false);
-  if (plan.launches == 1 && !(plan.route == BITFOLD_ROUTE_WGMMA && schedule.form_clusters())) schedule = over(true);
+  const plan::Schedule schedule = plan::schedule_of(matrix, io.tokens, plan);
   const FusedParameters<DenseJobs> parameters{
       pack,
       plan::SharedLayout(matrix, plan.route, plan.block_tokens, schedule, plan.stages, false),

@@ -58,4 +58,15 @@ struct Schedule {
   }
 };
 
+// The schedule that the planner had in mind for a fused product.
+inline Schedule schedule_of(const bitfold_matrix& matrix, i64 tokens, const bitfold_plan& plan) {
+  const Geometry geometry(matrix);
+  const auto over = [&](bool whole_jobs) {
+    return Schedule(geometry.strips, geometry.tiles, u32(ceil_div<i64>(tokens, plan.block_tokens)),
+                    plan.block_rows / kStripRows, plan.teams, plan.blocks, whole_jobs);
+  };
+  Schedule split = over(false);
+  return plan.launches == 2 || (plan.route == BITFOLD_ROUTE_WGMMA && split.form_clusters()) ? split : over(true);
+}
+
 }  // namespace bitfold::plan

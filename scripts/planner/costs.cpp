@@ -1,0 +1,24 @@
+// The planner's own cost model, for fit.py, which supplies a measured.h whose constants can be set.
+#include "plan/cost.cpp"
+
+struct Sample {
+  int64_t rows, cols, layout, multiprocessors, bandwidth, tokens, route;
+  int64_t block_tokens, block_rows, teams, blocks, stages, launches;
+};
+
+extern "C" void costs(const double* constants, const Sample* samples, int count, double* out) {
+  using namespace bitfold::plan;
+  measured::set(constants);
+  for (int i = 0; i < count; i++) {
+    const Sample& s = samples[i];
+    bitfold_matrix matrix{};
+    matrix.rows = s.rows, matrix.cols = s.cols, matrix.layout = s.layout;
+    bitfold_device_info device{};
+    device.multiprocessors = s.multiprocessors, device.bandwidth = s.bandwidth;
+    bitfold_plan plan{};
+    plan.route = s.route, plan.block_tokens = s.block_tokens, plan.block_rows = s.block_rows;
+    plan.teams = s.teams, plan.blocks = s.blocks, plan.launches = s.launches;
+    out[i] = fused_cost({matrix, device, s.tokens, double(s.rows) * s.cols}, s.route, s.block_tokens, s.stages,
+                        schedule_of(matrix, s.tokens, plan));
+  }
+}
