@@ -18,7 +18,7 @@ def main() -> None:
     arguments = parser.parse_args()
     result = json.loads(arguments.result.read_bytes())
     models = list(dict.fromkeys(row["model"] for row in result["rows"] if row["product"] == "layer"))
-    model = arguments.model or next(iter(models), None)
+    model = arguments.model or next(iter(models), "")
     if model not in models:
         parser.error(f"{arguments.result} has whole layers only of: {', '.join(models) or 'no model'}")
     arguments.out.write_text(plots.svg(speed_plot(result, model)), encoding="utf-8")

@@ -1,16 +1,13 @@
 """What a config.json alone says about a model: its decoder's settings, and its tensors."""
 
 import json
-import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 from bitfold.checkpoint import TensorInfo
 from bitfold.checkpoint.header import DTYPES
-from bitfold.reports.result import ReportError, brief
+from bitfold.reports.result import ReportError, brief, quiet
 
 _NESTED = ("text_config", "llm_config", "language_config", "decoder")
 _ESSENTIAL = {"hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size"}
@@ -22,7 +19,7 @@ def decoder_config(raw: dict[str, Any], label: str, notes: list[str]) -> Any:
     """The language model's settings. transformers fills in the defaults, where it knows the type."""
     _check_depth(raw, label)
     try:
-        with _quiet():
+        with quiet():
             config = _known(raw)
             if config is not None:
                 return config if config.is_encoder_decoder else config.get_text_config(decoder=True)
@@ -39,7 +36,7 @@ def tensors(raw: dict[str, Any], label: str, notes: list[str]) -> list[TensorInf
         raise ReportError(f"{label} describes a quantized model, whose size a config does not give. {_USE_HEADERS}")
     dtype = _dtype(raw, notes)
     try:
-        with _quiet():
+        with quiet():
             config = _known(raw) or _lookalike(raw, notes)
             shapes = _shapes(config) if config else {}
     except Exception as error:  # as above
@@ -50,17 +47,6 @@ def tensors(raw: dict[str, Any], label: str, notes: list[str]) -> list[TensorInf
         raise ReportError(f"{label} does not describe a model that transformers knows. {_USE_HEADERS}")
     sizes = {name: math.prod(shape) * DTYPES[dtype][1] for name, shape in shapes.items()}
     return [TensorInfo(name, dtype, shapes[name], size, size, None, label) for name, size in sizes.items()]
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Warnings about token ids and rope settings have no bearing on sizes."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)
 
 
 def _check_depth(raw: dict[str, Any], label: str) -> None:

@@ -1,8 +1,9 @@
 """What every report returns, and what it raises."""
 
+import logging
 import textwrap
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from bitfold.errors import ArgumentError
@@ -28,6 +29,17 @@ class Report(dict[str, Any]):
 
 def no_progress(label: str, total: int) -> AbstractContextManager[Advance]:
     return nullcontext(lambda count: None)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Holds back other libraries' warnings about things that a report does not use."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def brief(error: Exception) -> str:

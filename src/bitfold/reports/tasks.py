@@ -11,9 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from bitfold.errors import BitfoldError
 from bitfold.reports import questions
-from bitfold.reports.result import ReportError, brief
+from bitfold.reports.result import ReportError, brief, quiet
+
+_SEED = 1234  # lm-eval's own default
 
 
 @dataclass(frozen=True)
@@ -32,19 +36,19 @@ class Task:
     samples: dict[str, list[int]] | None
 
     def run(self, model: Any, tokenizer: Any, fewshot: int | None) -> Outcome:
-        from lm_eval import simple_evaluate
+        from lm_eval import evaluate
         from lm_eval.models.huggingface import HFLM
-        from lm_eval.tasks import TaskManager
 
+        with quiet():
+            wrapped = HFLM(model, tokenizer=tokenizer, backend="causal", softmax_dtype="float32")
+        # Both models must see the same examples, and draw the same samples.
+        for part in self.parts.values():
+            part.set_config("num_fewshot", (part.get_config("num_fewshot") or 0) if fewshot is None else fewshot)
+            part.set_fewshot_seed(_SEED)
+        random.seed(_SEED)
+        torch.manual_seed(_SEED)
         with redirect_stdout(sys.stderr):
-            results = simple_evaluate(
-                HFLM(model, tokenizer=tokenizer, backend="causal", softmax_dtype="float32"),
-                tasks=list(self.parts.values()),
-                task_manager=TaskManager(include_defaults=False),
-                samples=self.samples,
-                num_fewshot=fewshot,
-                bootstrap_iters=0,
-            )
+            results = evaluate(wrapped, {"tasks": self.parts, "groups": {}}, samples=self.samples, bootstrap_iters=0)
         # The mean over parts, weighted by their questions, is how lm-eval sums up MMLU.
         weighted: dict[str, list[tuple[float, int]]] = defaultdict(list)
         answers: dict[Any, Any] = {}
@@ -114,7 +118,7 @@ def _load(name: str, spec: str | dict[str, Any], manager: Any, limit: int | None
         guess = f" Did you mean {', '.join(close)}?" if close else ""
         raise ReportError(f"{name!r} is neither a file nor a task of lm-eval.{guess} `lm-eval ls tasks` lists them.")
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), quiet():
             parts = manager.load([spec])["tasks"]
             sizes = {key: len(part.eval_docs) for key, part in parts.items()}
     except BitfoldError:
