@@ -6,10 +6,15 @@ from torch_families import FAMILIES, PAGE, sweep
 # Convolutions and a few small tables are unpacked for each use.
 UNPACKING = {"clip", "gemma3", "llava", "qwen2_5_vl", "vit", "whisper"}
 MIXTURES = {"deepseek_v3", "gpt_oss", "granitemoe", "jamba", "llama4_text", "mixtral", "olmoe", "phimoe", "qwen3_next"}
+# One of each way to use a weight.
+ON_GPU = ["qwen2", "qwen3_moe", "gpt_oss", "mixtral", "llama4_text", "phi", "gpt2", "t5", "gemma3"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", sorted(FAMILIES))
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [(family, "cpu") for family in sorted(FAMILIES)] + [pytest.param(f, "cuda", marks=pytest.mark.gpu) for f in ON_GPU],
+)
 def test_family(family, device, tmp_path):
     result = sweep(family, tmp_path, device)
     assert result.exact and result.reloaded and result.distance < 0.03

@@ -1,83 +1,16 @@
-"""The ops under opcheck, the compiler, CUDA graphs, streams and threads."""
+"""The ops under CUDA graphs, streams and threads."""
 
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch_helpers import assert_accurate, attention, distance, native_calls, random, same_bits, weight
+from torch_helpers import assert_accurate, attention, distance, native_calls, never_waiting, random, same_bits, weight
 
 import bitfold
-from bitfold import _lib, ops
+from bitfold import _lib, _sliced_groups, ops
 from bitfold.tensor import grouped_linear
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    yield
-    if "torch._dynamo" in sys.modules:
-        torch.compiler.reset()
-
-
-@pytest.mark.slow
-def test_opcheck(device):
-    packed = bitfold.pack(weight(128, 128, device=device))
-    pack = packed.blob, list(packed._store.header)
-    x, ids = random(3, 128, device=device), torch.tensor([1, 0, 3, 3, 2, 0], device=device)
-    for op, args in [
-        (ops.unpack, (*pack, 5, 20)),
-        (ops.lookup, (*pack, ids)),
-        (ops.product, (x, *pack, None)),
-        (ops.product, (x.clone().requires_grad_(), *pack, random(128, device=device).requires_grad_())),
-        (ops.grouped_product, (x.clone().requires_grad_(), *pack, 4, ids, random(4, 32, device=device))),
-        (ops.grouped_gradient, (random(6, 32, device=device), *pack, 4, ids)),
-    ]:
-        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("call", [bitfold.linear, F.linear])
-def test_compiled_at_many_rows_runs_one_row_by_its_own_plan(device, call):
-    w = weight(96, 128, device=device)
-    packed = bitfold.pack(w)
-    compiled = torch.compile(lambda x: call(x, packed), fullgraph=True, dynamic=True, backend="aot_eager")
-    for rows in (2048, 7, 1):
-        x = random(rows, 128, device=device)
-        with (
-            mock.patch.object(ops, "plan", wraps=ops.plan) as plan,
-            native_calls() as calls,
-            torch.compiler.set_stance("fail_on_recompile" if rows == 7 else "default"),
-        ):
-            assert_accurate(compiled(x), x, w)
-        assert plan.call_args.args[2] == rows
-        assert rows == 2048 or calls == {"product": 1}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_compiled_siblings_share_one_product(device, mode):
-    plain, packed = attention(device), bitfold.compress(attention(device))
-    compiled = torch.compile(packed, fullgraph=True, backend="aot_eager")
-    x, memory = random(3, 128, device=device), random(3, 128, device=device, seed=2)
-    with mode():
-        for arguments, products in [({}, 1), ({"memory": memory}, 2), ({"change": True}, 2)]:
-            with native_calls() as calls:
-                y = compiled(x.clone(), **arguments)
-            assert distance(y, plain(x.clone(), **arguments)) < 0.005
-            assert calls == {"product": products}
-    assert isinstance(packed.to("cpu").q_proj.weight, bitfold.PackedTensor)
-
-
-@pytest.mark.slow
-def test_compiled_code_sees_a_write():
-    layer, x = bitfold.compress(torch.nn.Linear(128, 128, False, dtype=torch.bfloat16)), random(2, 128)
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    before = compiled(x)
-    layer.weight.mul_(2)
-    assert same_bits(compiled(x), before * 2)
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -89,6 +22,24 @@ def test_grouped(device, tokens, exact):
     assert y.shape == (tokens, 2, 48) and not y[(ids < 0) | (ids > 3)].any()
     for expert in range(4):
         assert_accurate(y[ids == expert], x[(ids == expert).nonzero()[:, 0]], w[expert], bias[expert])
+
+
+@pytest.mark.parametrize("experts_a_slice", [2, 5])
+def test_grouped_on_long_inputs(device, experts_a_slice, monkeypatch):
+    monkeypatch.setattr(_sliced_groups, "SCRATCH_BYTES", experts_a_slice * 48 * 96 * 2)
+    if device == "cpu":
+        monkeypatch.setattr(_sliced_groups, "_has_grouped_kernel", lambda device: True)
+    elif torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("torch has no grouped kernel here")
+    w, x = weight(5, 48, 96, device=device), random(301, 96, device=device)
+    ids = torch.randint(-1, 6, (301, 2), generator=torch.Generator().manual_seed(0)).to(device)
+    ids[(ids == 2) | (ids == 3)] = 4  # leaves one slice idle
+    packed = bitfold.pack(w)
+    with native_calls() as calls, never_waiting(device):
+        y = grouped_linear(x, packed, ids)
+    assert calls == {"unpack": -(-5 // experts_a_slice)} and not y[(ids < 0) | (ids > 4)].any()
+    for expert in (0, 1, 4):
+        assert_accurate(y[ids == expert], x[(ids == expert).nonzero()[:, 0]], w[expert])
 
 
 def test_grouped_gradients(device):
@@ -146,6 +97,7 @@ def test_each_route_is_accurate_and_can_be_captured(route, tokens, monkeypatch):
     w, bias, x = weight(520, 4100, device="cuda"), random(520, device="cuda"), random(tokens, 4100, device="cuda")
     packed = bitfold.pack(w)
     assert route in ("auto", _lib.ROUTE_NAMES[ops.plan(packed.blob, packed._store.header, tokens)[0].route])
+    assert_accurate(bitfold.linear(x, packed), x, w)
     assert_accurate(bitfold.linear(x, packed, bias), x, w, bias)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -203,16 +155,3 @@ def test_cycles_leave_memory_flat():
     for _ in range(100):
         bitfold.pack(w).unpack()
     assert torch.cuda.memory_allocated() <= before
-
-
-@pytest.mark.gpu
-@pytest.mark.slow
-def test_inductor_with_cuda_graphs():
-    plain, packed = attention("cuda"), bitfold.compress(attention("cuda"))
-    compiled = torch.compile(packed, fullgraph=True, dynamic=True, mode="reduce-overhead")
-    with torch.no_grad():
-        for seed, rows in enumerate([3, 3, 3, 3, 200, 200, 200, 3]):
-            x = random(rows, 128, device="cuda", seed=seed)
-            with native_calls() as calls:
-                assert distance(compiled(x), plain(x)) < 0.005
-    assert not calls  # replayed

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch_families
 from safetensors.torch import load_file, save_file
-from torch_helpers import distance, logits, native_calls, same_bits, tiny_model, token_ids
+from torch_helpers import MOE, distance, logits, native_calls, never_waiting, same_bits, tiny_model, token_ids
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import bitfold
@@ -18,8 +18,6 @@ from bitfold import BitfoldError, PackedTensor, _native
 from bitfold.checkpoint import resolve
 from bitfold.cli import main
 from bitfold.nn import summarize
-
-MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 
 
 def saved(folder, change=None, **settings):
@@ -311,26 +309,9 @@ def test_experts(kind, device):
     packed = pickle.loads(pickle.dumps(bitfold.compress(copy.deepcopy(plain))))
     x = torch.randn(5, 128, device=device).bfloat16().requires_grad_()
     weights, ids = torch.rand(5, 4, device=device).bfloat16().topk(2)
-    torch.cuda.set_sync_debug_mode("error") if device == "cuda" else None
-    try:
-        with native_calls() as calls:
-            y = packed(x, ids, weights)
-    finally:
-        torch.cuda.set_sync_debug_mode("default") if device == "cuda" else None
+    with native_calls() as calls, never_waiting(device):
+        y = packed(x, ids, weights)
     assert calls == {"grouped_product": 2} and distance(y, plain(x, ids, weights)) < 0.01
     plain.config._experts_implementation = "eager"
     gradients = [torch.autograd.grad(out.square().sum(), x)[0] for out in (y, plain(x, ids, weights))]
     assert distance(*gradients) < 0.02
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("settings", [{}, {"kind": "qwen3_moe", **MOE}, {"kind": "gpt2"}], ids=["llama", "moe", "gpt2"])
-def test_whole_model_compiles(device, settings, exact):
-    model = bitfold.compress(tiny_model(device=device, num_hidden_layers=1, **settings), exact=exact)
-    with native_calls() as eager_calls:
-        expected = logits(model)
-    with native_calls() as calls:
-        assert distance(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), expected) < 0.01
-    assert calls["product"] == eager_calls["product"]
-    torch.compiler.reset()

@@ -20,6 +20,7 @@ LLAMA = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 
 
 def random(*shape, device="cpu", scale=1.0, seed=0):
@@ -65,6 +66,18 @@ def native_calls():
 
     with mock.patch.multiple(_lib, **{n: counted(n) for n in ("product", "grouped_product", "unpack", "lookup")}):
         yield calls
+
+
+@contextmanager
+def never_waiting(device):
+    """Makes torch raise where the host would wait for the GPU."""
+    if device == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
 
 
 def tiny_model(kind="llama", device="cpu", **settings):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitfold import _lib, _native, _sliced
+from bitfold import _lib, _native, _sliced, _sliced_groups
 from bitfold.errors import ArgumentError
 
 _ROUTES = {"auto": _lib.ROUTE_AUTO, "mma": _lib.ROUTE_MMA, "wgmma": _lib.ROUTE_WGMMA, "unpack": _lib.ROUTE_UNPACK}
@@ -109,7 +109,10 @@ def run_grouped(
     x: Tensor, blob: Tensor, header: Sequence[int], groups: int, ids: Tensor, bias: Tensor | None
 ) -> Tensor:
     """The kernel of `grouped_product`: each row of the 2-D `x` meets the same number of consecutive `ids`."""
-    count = len(ids)
+    count, matrix = len(ids), _native.matrix(blob, header)
+    if _sliced_groups.suits(matrix, groups, count, bias):
+        with torch.no_grad():
+            return _sliced_groups.product(matrix, groups, x, ids)
     y = x.new_empty(count, header[0] // groups)
     if not y.numel():
         return y
@@ -118,7 +121,6 @@ def run_grouped(
         # Sorted, each launch meets few groups, so a group is read about once rather than once a launch.
         ids, order = ids.sort(stable=True)
         x, repeat = x.index_select(0, order // repeat), 1
-    matrix = _native.matrix(blob, header)
     x, stride = _rows(x, matrix.cols)
     ids, bias = ids.contiguous(), None if bias is None else bias.contiguous()
     options = _lib.Options(0, _forced.get()[1])

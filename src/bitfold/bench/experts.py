@@ -14,7 +14,7 @@ from bitfold.errors import BitfoldError
 from bitfold.nn import compress
 
 MODEL = "Qwen3-30B-A3B"
-TOKENS = (1, 2, 4, 8, 16, 32)
+TOKENS = (1, 2, 4, 8, 16, 32, 512, 2048, 8192)
 METHOD = (
     "A layer's whole experts module: both projections, the activation and the weighted sum. Calls run back to back, "
     "each with its own uniformly random routing, so weights are cold; the median of nine rounds. Every engine is timed "
@@ -22,7 +22,7 @@ METHOD = (
     "engine's time over the engine's. Shapes are filled with runs of real MLP weights from {}."
 )
 _SHAPES = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
-_CALLS = 16
+_FEW_TOKENS = 32
 
 
 def _bf16_experts(pool: WeightPool) -> Any:
@@ -58,10 +58,11 @@ def run(tokens: Sequence[int] = TOKENS, source: str = DEFAULT_SOURCE) -> dict[st
     # Elsewhere torch's grouped product loops on the host. transformers' "eager" always does, and is far slower.
     capturable = {"batched_mm": True, "grouped_mm": torch.cuda.get_device_capability()[0] in (9, 10)}
     for count in tokens:
-        inputs, times = [_inputs(count, random) for _ in range(_CALLS)], {}
-        for name, captures in capturable.items():
+        few = count <= _FEW_TOKENS  # beyond that, batched_mm's copy of an expert for each token would not fit
+        inputs, times = [_inputs(count, random) for _ in range(16 if few else 1)], {}
+        for name in capturable if few else ["grouped_mm"]:
             plain.config._experts_implementation = name
-            times[f"bf16-{name}"] = _time(plain, inputs, captures)
+            times[f"bf16-{name}"] = _time(plain, inputs, capturable[name])
         best, expected = min(times.values()), plain(*inputs[0]).float()
         for layout, module in packed.items():
             if not (module(*inputs[0]) - expected).norm() <= 0.02 * expected.norm():
