@@ -7,7 +7,7 @@ from bitfold.reports.document import Block, Document, Lines, Series, Table
 
 Row = Mapping[str, Any]
 
-_OURS = ("compact", "fast")
+_OURS = ("compact", "fast", "compact, packed cache", "fast, packed cache", "packed pages")
 _AXES = ("tokens", "context", "prompt_tokens", "batch", "sequences")
 
 
@@ -81,9 +81,10 @@ def _other(rows: list[Row]) -> Iterator[Block]:
 
 
 def _other_plots(rows: list[Row]) -> Iterator[Lines]:
-    """Speed along the first count that varies, with a plot for each setting of the others."""
+    """Speed along the count that varies most, with a plot for each setting of the others."""
     rows = [row for row in rows if row.get("speedup") and "engine" in row]
     counts = [key for key in _AXES if all(row.get(key) for row in rows) and len(_distinct(rows, key)) > 1]
+    counts.sort(key=lambda key: -len(_distinct(rows, key)))
     if not counts:
         return
     settings = [key for key in ("model", "product", "shape") if all(key in row for row in rows)] + counts[1:]
