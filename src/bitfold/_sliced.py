@@ -9,6 +9,9 @@ from torch import Tensor
 
 from bitfold import _lib, _native
 
+# With a bias, cuBLAS may round a small product twice.
+_SMALL_OUTPUT = 1 << 22
+
 _switch = threading.Lock()
 
 
@@ -38,5 +41,7 @@ def product(matrix: _lib.Matrix, x: Tensor, bias: Tensor | None, y: Tensor, slic
             weights, out = scratch[:count].t(), y[:, first : first + count]
             if bias is None:
                 torch.mm(x, weights, out=out)
+            elif out.numel() <= _SMALL_OUTPUT:
+                torch.add(torch.mm(x, weights, out_dtype=torch.float32), bias[first : first + count], out=out)
             else:
                 torch.addmm(bias[first : first + count], x, weights, out=out)
