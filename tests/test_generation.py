@@ -78,6 +78,19 @@ def test_a_cache_carries_on_after_an_early_stop(device, calls, kind, make):
         assert model(ids[:, :1], past_key_values=cache).logits.isfinite().all()
 
 
+def test_no_spare_step_runs_past_learned_positions(device, calls):
+    model = accelerate_generate(decoder("gpt2", device, max_position_embeddings=16))
+    stop = [lambda ids, scores: torch.full((2,), ids.shape[1] == 17, device=device)]
+    assert model.generate(**prompts(device), max_new_tokens=9, stopping_criteria=stop).shape[1] == 17
+    assert calls["step"] == 3
+
+
+def test_steps_go_on_past_the_nominal_context(device, calls):
+    model, inputs = accelerate_generate(decoder("granite", device, max_position_embeddings=16)), prompts(device)
+    assert_follows(model, model.generate(**inputs, max_new_tokens=9, **DETAILS), inputs["attention_mask"])
+    assert calls["step"] == 8
+
+
 def test_the_loop_is_that_of_transformers(device, calls):
     """Processors that ignore the model's logits make the two loops comparable token for token."""
     model, table = decoder("llama", device), torch.randn(256, 256, device=device)

@@ -26,6 +26,7 @@ KINDS = {
     "gemma3": ("gemma3_text", {"head_dim": 256, **MIXED}),
     "gemma2": ("gemma2", {"attn_implementation": "eager", **MIXED}),
     "granite": ("granite", {"attention_multiplier": 0.1, "hidden_size": 256}),
+    "gpt2": ("gpt2", {"hidden_size": 256}),
     "narrow": ("mistral", {"head_dim": 32, "sliding_window": 20}),
     "experts": ("qwen3_moe", {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}),
 }

@@ -70,11 +70,13 @@ def sample(model: Any, input_ids: Tensor, **arguments: Any) -> Any:
             input_ids = torch.cat([input_ids, tokens[:, None]], dim=-1)
             unfinished = unfinished & ~criteria(input_ids, all_scores)
             report.send(tokens, unfinished)
-            if input_ids.shape[1] < longest:
+            if ahead := input_ids.shape[1] < min(longest, steps.last_safe_length + 1):
                 logits = steps.step(tokens)  # for nothing, if every sequence turns out to have ended
-            tokens, going = report.receive()
+            on_host, going = report.receive()
             if streamer is not None:
-                streamer.put(tokens)
+                streamer.put(on_host)
+            if going and not ahead:
+                logits = steps.step(tokens)
 
     if streamer is not None:
         streamer.end()

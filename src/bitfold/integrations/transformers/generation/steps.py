@@ -34,6 +34,9 @@ class Steps:
             self.cache.layers = self.given.layers
         self.kwargs = kwargs | {self.key: self.cache}
         self.decoder = lean.Decoder(model) if lean.fits(model) else None
+        # A needless step past the end of a table of learned positions would be fatal.
+        positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        self.last_safe_length = positions if positions and not self.decoder else 1 << 30
         self.clock: Clock | None = None
         self.length = self.kept = 0  # tokens stored, and those of them that count
         self.logits: Tensor | None = None
