@@ -84,7 +84,11 @@ def test_an_engine_that_does_not_ask_for_bitfold_does_not_load_it(engine, real_m
 
 
 def test_smollm2_in_exact_mode(engine, real_model):
-    assert_same(engine.serve(real_model, BITFOLD, BITFOLD_EXACT="1"), engine.serve(real_model))
+    run = engine.serve(real_model, BITFOLD, BITFOLD_EXACT="1")
+    assert_same(run, engine.serve(real_model))
+    # vLLM's profiling run measures the unpacked head. SGLang has no such run.
+    assert [worker["reserved"] for worker in run.workers] == [2 * 49152 * 576 if engine.name == "sglang" else 0]
+    assert not run.calls["while_reserving"]
 
 
 def test_packed_folder_needs_no_flag_and_keeps_its_layout(engine, real_model, packed):

@@ -21,13 +21,19 @@ def watch(loader, name):
         model = original(*args, **kwargs)
         gc.collect()
         folder = Path(os.environ["PROBE_FOLDER"])
-        report = {"bytes": _tensor_bytes() - before, "bitfold_loaded": "bitfold._lib" in sys.modules}
+        reserved = sum(tensor.nbytes for tensor in _reserve())
+        report = {"bytes": _tensor_bytes() - before - reserved, "reserved": reserved}
+        report["bitfold_loaded"] = "bitfold._lib" in sys.modules
         (folder / f"{os.getpid()}.json").write_text(json.dumps(report))
         if report["bitfold_loaded"]:
             _log_native_calls(folder / f"{os.getpid()}.calls")
         return model
 
     setattr(loader, name, load)
+
+
+def _reserve():
+    return getattr(sys.modules.get("bitfold.integrations.serving.workspace"), "_held", [])
 
 
 def _tensor_bytes():
@@ -48,7 +54,7 @@ def _log_native_calls(path):
 
     def logged(name, function):
         def call(*args, **kwargs):
-            os.write(log, f"{name}\n".encode())
+            os.write(log, f"{name} {'while_reserving' if _reserve() else ''}\n".encode())
             return function(*args, **kwargs)
 
         return call

@@ -18,6 +18,8 @@ def register():
     _library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
     _library.define("greedy_argmax(Tensor logits) -> Tensor")
     _library.impl("greedy_argmax", lambda logits: logits.argmax(dim=-1), "CPU")
+    _library.define("fused_gumbel_argmax(Tensor logits, Tensor seeds) -> Tensor")
+    _library.impl("fused_gumbel_argmax", lambda logits, seeds: (logits - noise(logits)).argmax(dim=-1), "CPU")
 
     from vllm import _custom_ops
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
@@ -38,7 +40,16 @@ def register():
 def _old_runner():
     from vllm import _custom_ops
     from vllm.v1.worker.block_table import BlockTable
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
+    def warm_up(runner, original=CPUModelRunner.warming_up_model):
+        original(runner)
+        # The buffer between pipeline stages is made by the warm-up, which an eager start skips.
+        runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+            runner.max_num_tokens, torch.bfloat16, runner.device
+        )
+
+    CPUModelRunner.warming_up_model = warm_up
     BlockTable.compute_slot_mapping = find_slots
     return _custom_ops
 
@@ -52,6 +63,10 @@ def _new_runner():
     Platform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
     vars(_cpu_ops).update({name: value for name, value in vars(vllm_batches).items() if name.endswith("_cpu")})
     return _cpu_ops
+
+
+def noise(logits):
+    return torch.empty_like(logits).exponential_().log()
 
 
 def find_slots(table, requests, starts, positions):

@@ -43,6 +43,12 @@ class Dense(DenseMethod, LinearMethodBase):
         """On some GPUs SGLang's bf16 product is not torch's."""
         return UnquantizedLinearMethod().apply(SimpleNamespace(weight=weight), x, bias)
 
+    def apply_into(
+        self, layer: Any, x: torch.Tensor, output: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Some models give a row-parallel layer the buffer of their all-reduce."""
+        return output.copy_(self.apply(layer, x, bias))
+
 
 class FusedExperts(FusedMoEMethodBase):
     def __init__(self, experts: Experts) -> None:
