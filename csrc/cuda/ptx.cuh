@@ -116,10 +116,6 @@ __device__ __forceinline__ void prefetch_run(const u8* from, u32 bytes) {
 
 // ---- Asynchronous copies, of 16 bytes unless said otherwise ----
 
-__device__ __forceinline__ void copy_async(u32 to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-}
-
 // Copies at kOffset from both addresses, if that is less than `end`.
 template <int kOffset>
 __device__ __forceinline__ void copy_async_below(u32 to, const void* from, int end) {
