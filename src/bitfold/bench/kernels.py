@@ -89,7 +89,7 @@ def _product_rows(
 ) -> Iterator[list[dict[str, Any]]]:
     """Every engine's row, for each token count in turn."""
     count = copies_for(weight)
-    others = {"bf16": [partial(F.linear, weight=weight.clone()) for _ in range(count)]}
+    others: dict[str, list[peers.Linear]] = {"bf16": [partial(F.linear, weight=weight.clone()) for _ in range(count)]}
     others |= {name: make(weight, count) for name, make in makers.items()}
     packs = {layout: [pack(weight, layout) for _ in range(count)] for layout in ("compact", "fast")}
     for rows in tokens:
