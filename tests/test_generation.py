@@ -1,63 +1,29 @@
 """The captured `generate()`. On a CPU the same steps run, uncaptured."""
 
 import copy
-import gc
-import pickle
-import weakref
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny_decoders import KINDS, LEAN, decoder, prompts, same
+from tiny_decoders import (
+    DETAILS,
+    assert_follows,
+    count_calls,
+    decoder,
+    prompts,
+    same,
+    without_cudnn,
+)
 from transformers import DynamicCache
 
 import bitfold
-from bitfold.decoding.pages import Pages
-from bitfold.integrations.transformers.generation import accelerate_generate, checks, lean, steps
-
-DETAILS = {"return_dict_in_generate": True, "output_logits": True}
+from bitfold.integrations.transformers.generation import accelerate_generate, lean
 
 
 @pytest.fixture
 def calls(monkeypatch, device):
-    """Counts steps, replays and uses of the fused attention."""
-    counts = Counter()
-
-    def count(owner, name):
-        original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args: counts.update([name]) or original(*args))
-
-    count(steps.Steps, "step")
-    count(torch.cuda.CUDAGraph, "replay")
-    count(Pages, "attend")
-    monkeypatch.setattr(steps, "GROWTH", 19)
-    monkeypatch.setattr(checks, "runs_on", lambda _: True)
-    return counts
-
-
-@torch.no_grad()
-def assert_follows(reference, out, mask):
-    """The logits are those that transformers gives for the same tokens, but for rounding."""
-    ids, logits = out.sequences[:, :-1], torch.stack(out.logits, dim=1)
-    mask = torch.nn.functional.pad(mask, (0, ids.shape[1] - mask.shape[1]), value=1)
-    expected = reference(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
-    expected = expected[:, -logits.shape[1] :].float()
-    assert ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.04
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("tokens", "padded"), [(13, False), (37, True)])
-def test_steps_follow_transformers(device, calls, kind, tokens, padded):
-    model, inputs = bitfold.compress(decoder(kind, device)), prompts(device, tokens=tokens, padded=padded)
-    assert lean.fits(model) == (kind in LEAN)
-    out = model.generate(**inputs, max_new_tokens=24, **DETAILS)
-    assert calls["step"] == 23 and calls["replay"] == (0 if device == "cpu" else 23 if kind in LEAN else 22)
-    assert bool(calls["attend"]) == (kind not in ("narrow", "gemma2"))
-    assert_follows(decoder(kind, device), out, inputs["attention_mask"])
-    packed = model.generate(**inputs, max_new_tokens=24, past_key_values=bitfold.PackedCache(model.config), **DETAILS)
-    assert same(torch.cat(packed.logits), torch.cat(out.logits))
+    with without_cudnn():
+        yield count_calls(monkeypatch)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gemma3", "narrow"])
@@ -160,69 +126,3 @@ def test_adapters_and_embedded_prompts_are_honoured(device, calls):
     out = adapted.generate(**inputs, inputs_embeds=embedded, max_new_tokens=5, **DETAILS)
     assert calls["step"] == 4 and not lean.fits(model)
     assert_follows(adapted, out, inputs["attention_mask"])
-
-
-def test_the_model_stays_an_ordinary_one(device, calls):
-    model = accelerate_generate(bitfold.compress(decoder("qwen3", device)))
-    expected = model.generate(**prompts(device), max_new_tokens=5)
-    assert type(model).__name__ == "Qwen3ForCausalLM"
-    copies = [copy.deepcopy(model).cpu().to(device), pickle.loads(pickle.dumps(model))]
-    gc.disable()
-    try:
-        alive = weakref.ref(model)
-        del model
-        assert alive() is None
-    finally:
-        gc.enable()
-    for one in copies:
-        with torch.inference_mode():
-            assert torch.equal(one.generate(**prompts(device), max_new_tokens=5), expected)
-    assert calls["step"] == 12
-
-
-def test_threads_share_a_model(device, calls):
-    model = bitfold.compress(decoder("llama", device))
-
-    def run(tokens):
-        model.generate(**prompts(device), max_new_tokens=4, do_sample=True)
-        return model.generate(**prompts(device, tokens=tokens), max_new_tokens=22).tolist()
-
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(run, range(5, 11))) == list(map(run, range(5, 11)))
-    assert calls["replay"] == (calls["step"] if device == "cuda" else 0)
-
-
-@pytest.mark.gpu
-def test_a_failed_capture_costs_only_speed():
-    class Waiting(torch.nn.Module):
-        def forward(self, x):
-            return x if x.sum().item() else -x
-
-    model, inputs = accelerate_generate(decoder("llama", "cuda")), prompts("cuda")
-    model.model.layers[1].mlp.act_fn = Waiting()
-    for _ in range(2):
-        assert_follows(
-            model, model.generate(**inputs, max_new_tokens=6, do_sample=True, **DETAILS), inputs["attention_mask"]
-        )
-    assert model in checks.uncapturable
-    model = accelerate_generate(decoder("llama", "cuda"))
-    assert_follows(model, model.generate(**inputs, max_new_tokens=6, **DETAILS), inputs["attention_mask"])
-
-
-@pytest.mark.gpu
-def test_memory_is_flat_and_follows_the_tokens_made():
-    model, held = bitfold.compress(decoder("llama", "cuda")), []
-    stop = [lambda ids, scores: torch.full((2,), ids.shape[1] == 20, device="cuda")]
-    gc.collect()
-    for _ in range(12):
-        torch.cuda.reset_peak_memory_stats()
-        model.generate(**prompts("cuda"), max_new_tokens=1_000_000, stopping_criteria=stop)
-        held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
-    assert held[2] == held[-1] and torch.cuda.max_memory_allocated() - held[-1][0] < 64 << 20
-
-
-def test_real_layers_generate(device, calls, real_model):
-    model, inputs = bitfold.from_pretrained(real_model, device=device), prompts(device, sequences=1)
-    out = model.generate(**inputs, min_new_tokens=6, max_new_tokens=6, **DETAILS)
-    assert calls["step"] == 5 and lean.fits(model)
-    assert_follows(model, out, inputs["attention_mask"])

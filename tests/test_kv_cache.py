@@ -5,12 +5,16 @@ import pydoc_data.topics
 
 import pytest
 import torch
-from tiny_decoders import decoder, prompts, same
+from tiny_decoders import DETAILS, decoder, prompts, same, without_cudnn
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import bitfold
 
-DETAILS = {"return_dict_in_generate": True, "output_logits": True}
+
+@pytest.fixture(autouse=True)
+def quick_attention():
+    with without_cudnn():
+        yield
 
 
 def assert_same_run(model, inputs, **options):

@@ -1,8 +1,15 @@
 """Small random language models, for the tests of generation and of the KV cache."""
 
+from collections import Counter
+
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from bitfold.decoding.pages import Pages
+from bitfold.integrations.transformers.generation import checks, steps
+
+DETAILS = {"return_dict_in_generate": True, "output_logits": True}
 SIZES = {
     "vocab_size": 256,
     "hidden_size": 128,
@@ -57,3 +64,34 @@ def bits(tensor):
 
 def same(first, second):
     return first.shape == second.shape and torch.equal(bits(first), bits(second))
+
+
+def without_cudnn():
+    """It makes a plan for each new length, which would take most of a test's time."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def count_calls(monkeypatch):
+    """Counts steps, replays and uses of the fused attention. Lets a CPU take the steps too, and grows caches often."""
+    counts = Counter()
+
+    def count(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: counts.update([name]) or original(*args))
+
+    count(steps.Steps, "step")
+    count(torch.cuda.CUDAGraph, "replay")
+    count(Pages, "attend")
+    monkeypatch.setattr(steps, "GROWTH", 19)
+    monkeypatch.setattr(checks, "runs_on", lambda _: True)
+    return counts
+
+
+@torch.no_grad()
+def assert_follows(reference, out, mask):
+    """The logits are those that transformers gives for the same tokens, but for rounding."""
+    ids, logits = out.sequences[:, :-1], torch.stack(out.logits, dim=1)
+    mask = torch.nn.functional.pad(mask, (0, ids.shape[1] - mask.shape[1]), value=1)
+    expected = reference(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
+    expected = expected[:, -logits.shape[1] :].float()
+    assert ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.04
