@@ -1,13 +1,22 @@
 """Tiny random diffusers pipelines, wide enough to be packed."""
 
 import re
+import tempfile
+from functools import cache
+from pathlib import Path
 
-import diffusers
+import pytest
 import torch
 import transformers
 from checkpoints import word_tokenizer
 from safetensors.torch import load_file, save_file
 
+from bitfold.checkpoint import packing, resolve
+from bitfold.nn import summarize
+
+diffusers = pytest.importorskip("diffusers")
+
+KINDS = ["flux", pytest.param("unet", marks=pytest.mark.slow)]
 WIDTH = 128
 PROMPT = "w1 w2 w3"
 
@@ -76,10 +85,30 @@ def _unet():
     )
 
 
-def write(kind, folder, **options):
+@cache
+def _scratch():
+    return tempfile.TemporaryDirectory()
+
+
+@cache
+def source(kind):
+    """A pipeline's folder. Tests share it, so they change only copies."""
     torch.manual_seed(0)
-    {"flux": _flux, "unet": _unet}[kind]().to(torch.bfloat16).save_pretrained(folder, **options)
+    folder = Path(_scratch().name, kind)
+    {"flux": _flux, "unet": _unet}[kind]().to(torch.bfloat16).save_pretrained(folder)
     return folder
+
+
+@cache
+def packed(kind):
+    packing.pack(resolve(source(kind)), out := Path(_scratch().name, f"{kind}-packed"))
+    return out
+
+
+@cache
+def expected(kind, device):
+    """The bf16 pipeline's image."""
+    return draw(load(source(kind)).to(device))
 
 
 # From diffusers' names to Stable Diffusion's own, for the UNet above.
@@ -132,3 +161,15 @@ def draw(pipeline):
     image = image.images.float().cpu()
     assert image.isfinite().all() and image.std() > 0.02
     return image.view(torch.int32)
+
+
+def assert_packed(pipeline):
+    for name, part in pipeline.components.items():
+        if isinstance(part, torch.nn.Module):
+            summary = summarize(part)
+            assert summary.share_packed > (0.5 if name == "vae" else 0.9), f"{name}: {summary}"
+            assert summary.held_bytes < summary.source_bytes * (1 if name == "vae" else 0.85)
+
+
+def assert_close(image, expected):
+    assert (image.view(torch.float32) - expected.view(torch.float32)).abs().mean() < 0.02
