@@ -54,6 +54,15 @@ struct SharedMemory {
   __device__ __forceinline__ static u32 byte(u32 at) { return load_shared_u8(at); }
   __device__ __forceinline__ static u32 word(u32 at) { return load_shared(at); }
 
+  // In place: from C++ the compiler makes two more moves.
+  template <int kStride>
+  __device__ __forceinline__ static void slide(u32& near, u32& far, u32& at, u32 wanted) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %3, 0; @p add.s32 %2, %2, %4; @p mov.u32 %0, %1; @p ld.shared.u32 %1, [%2];}"
+        : "+r"(near), "+r"(far), "+r"(at)
+        : "r"(wanted), "n"(kStride));
+  }
+
   // The integer pipe is the busiest, and a dot product masks, scales and adds in one instruction on another.
   __device__ __forceinline__ u32 entry(u32 window) const {
     const u32 index_on_top = __float_as_uint(__uint2float_rz(window)) << 6;

@@ -37,6 +37,13 @@ struct PackMemory {
     memcpy(&value, at, 4);
     return value;
   }
+  // Moves a pair of words on by one, if `wanted`. `at` is where `far` came from.
+  template <int kStride>
+  BITFOLD_HD static void slide(u32& near, u32& far, Address& at, u32 wanted) {
+    if (!wanted) return;
+    near = far;
+    far = word(at += kStride);
+  }
   BITFOLD_HD u32 entry(u32 window) const {
     const float converted = float(window >> 8);  // exact, and dropping 8 bits leaves the index alone
     u32 bits;
@@ -54,8 +61,9 @@ class Chain {
   BITFOLD_HD void open(Address codes, int bit) {
     cursor_ = codes + ((bit - int(kBackward)) >> 5) * 4;
     position_ = kBackward ? -bit : bit;
+    near_ = Memory::word(cursor_);
+    cursor_ = kBackward ? cursor_ - 4 : cursor_ + 4;
     far_ = Memory::word(cursor_);
-    refill();
   }
 
   // The next 32 bits, which hold a fragment's four codes.
@@ -67,15 +75,11 @@ class Chain {
   BITFOLD_HD void skip(const u32* entries) {
     const u32 before = position_;
     position_ += entries[0] + entries[1] + entries[2] + entries[3];
-    if ((before ^ position_) & 32) refill();
+    Memory::template slide<kStride>(near_, far_, cursor_, (before ^ position_) & 32);
   }
 
  private:
-  BITFOLD_HD void refill() {
-    near_ = far_;
-    cursor_ = kBackward ? cursor_ - 4 : cursor_ + 4;
-    far_ = Memory::word(cursor_);
-  }
+  static constexpr int kStride = kBackward ? -4 : 4;
 
   Address cursor_;
   u32 near_, far_, position_;
