@@ -56,7 +56,7 @@ class Run:
 
 def causes(log):
     """A worker's first traceback says more than those of the processes that stop after it."""
-    start = log.find("Traceback")
+    start = log.find("] Traceback")
     return log[-6000:] if start < 0 else log[start : start + 12000]
 
 

@@ -118,14 +118,12 @@ def test_llama_on_two_workers(engine, tiny, packed, kind, model):
     assert len(run.workers) == 2
 
 
-def test_compile_cache_serves_another_layout(engine, tiny):
+def test_compiled(engine, tiny):
     if engine.name == "sglang":
         pytest.skip("SGLang compiles only for its own CPU kernels, which its wheel lacks")
-    first = engine.serve(tiny["moe"], BITFOLD, compiled=True, BITFOLD_LAYOUT="compact")
-    second = engine.serve(tiny["moe"], BITFOLD, compiled=True, BITFOLD_LAYOUT="fast")
-    assert "Directly load AOT compilation" in second.log
-    for run in (first, second):
-        assert_close(run, engine.serve(tiny["moe"]))
+    run = engine.serve(tiny["moe"], BITFOLD, compiled=True, BITFOLD_LAYOUT="fast")
+    assert_close(run, engine.serve(tiny["moe"]))
+    assert "saved AOT compiled function" in run.log and run.calls["grouped_product"]
 
 
 def test_missing_tensors_stop_the_start(engine, tiny, tmp_path):

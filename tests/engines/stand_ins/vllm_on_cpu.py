@@ -42,14 +42,14 @@ def _old_runner():
     from vllm.v1.worker.block_table import BlockTable
     from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
-    def warm_up(runner, original=CPUModelRunner.warming_up_model):
-        original(runner)
+    def load(runner, original=CPUModelRunner.load_model, **arguments):
+        original(runner, **arguments)
         # The buffer between pipeline stages is made by the warm-up, which an eager start skips.
         runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
             runner.max_num_tokens, torch.bfloat16, runner.device
         )
 
-    CPUModelRunner.warming_up_model = warm_up
+    CPUModelRunner.load_model = load
     BlockTable.compute_slot_mapping = find_slots
     return _custom_ops
 
