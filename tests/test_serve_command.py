@@ -32,16 +32,16 @@ def serve(monkeypatch, capsys):
     return run
 
 
-def test_loopback_is_the_default_and_flags_pass_unchanged(serve):
+def test_the_engines_flags_pass_unchanged(serve):
     flags = ["-tp", "2", "--served-model-name", "a b; $(c)", "--host=0.0.0.0"]
     words, environment = serve("org/model", "--exact", *flags, "--layout", "fast", vllm="0.33.1+cu130", sglang="1.0.1")
-    ours = ["vllm.entrypoints.cli.main", "serve", "org/model", "--host", "127.0.0.1", "--quantization", "bitfold"]
+    ours = ["vllm.entrypoints.cli.main", "serve", "org/model", "--quantization", "bitfold"]
     assert words[3:] == ours + flags
     assert [environment.get(f"BITFOLD_{name}") for name in ("LAYOUT", "EXACT", "VERIFY")] == ["fast", "1", None]
     assert environment["VLLM_HOST_IP"] == "127.0.0.1"
 
 
-def test_the_installed_engine_is_used_and_several_machines_keep_their_addresses(serve):
+def test_the_installed_engine_listens_on_loopback_and_several_machines_keep_their_addresses(serve):
     words, environment = serve("org/model", "--nnodes", "2", sglang="1.0.1")
     assert words[3:8] == ["sglang.launch_server", "--model-path", "org/model", "--host", "127.0.0.1"]
     assert "SGLANG_HOST_IP" not in environment

@@ -53,13 +53,15 @@ def command(
     if not _SEVERAL_MACHINES & flags.keys():  # or else the workers' own ports would face the network
         environment.setdefault(f"{chosen.name.upper()}_HOST_IP", LOOPBACK)
 
-    # -P keeps a folder named vllm in the working directory from being imported. Of two --host flags the later wins.
+    ours = {"host": LOOPBACK, "quantization": METHOD}
+    defaults = [word for name, value in ours.items() if name not in flags for word in (f"--{name}", value)]
+    # -P keeps a folder named vllm in the working directory from being imported.
     start = (
         ["vllm.entrypoints.cli.main", "serve"]
         if chosen is EngineName.vllm
         else ["sglang.launch_server", "--model-path"]
     )
-    arguments = [*start, os.path.expanduser(model), "--host", LOOPBACK, "--quantization", METHOD, *ctx.args]
+    arguments = [*start, os.path.expanduser(model), *defaults, *ctx.args]
     os.execve(sys.executable, [sys.executable, "-P", "-m", *arguments], environment)
 
 
