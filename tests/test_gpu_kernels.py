@@ -131,9 +131,9 @@ def test_every_block_shape(layout, block_tokens):
             _lib.plan_product(matrix, len(x), options)
         except ArgumentError:  # too large for this route or this GPU
             continue
-        y = product(matrix, x, options, bias)
-        assert_close(y, x, weight, bias, (route, block_rows, teams, blocks))
-        assert torch.equal(bits(y), bits(product(matrix, x, options, bias)))
+        y, case = product(matrix, x, options, bias), (route, block_rows, teams, blocks)
+        assert_close(y, x, weight, bias, case)
+        assert torch.equal(bits(y), bits(product(matrix, x, options, bias))), case
         ran += 1
     assert ran or (block_tokens > 64 and routes() == [_lib.ROUTE_MMA])
 

@@ -82,6 +82,7 @@ class SideLoader {
       const bool nothing = words == 0 || words == raw_side_words(kLayout, steps_);
       const u32 bytes = nothing ? 0 : round_up<u32>((words + from_ % 4) * 4, 16);
       ring.wait_drained();
+      fence_copy_engine();
       store_shared_x4(slot, row_bytes_);
       store_shared_x4(slot + kStripRows, {from_, words, steps_, first_col_});
       barrier_arrive_expecting(ring.filled(), bytes);

@@ -60,7 +60,10 @@ class InTurn {
       if (product.kAsynchronous && i == 0) barrier_arrive_warp(in_use_, in_use_);
     }
     in_use_ = stages_.drained();
-    if (!product.kAsynchronous) barrier_arrive_warp(in_use_);
+    if (!product.kAsynchronous) {
+      fence_copy_engine();  // or the arrival, and the refill after it, can overtake loads that are still queued
+      barrier_arrive_warp(in_use_);
+    }
     stages_.advance();
   }
 

@@ -93,7 +93,7 @@ __global__ void __launch_bounds__((plan::kLoaderWarps + plan::most_warps(BITFOLD
 }
 
 CUtensorMap map_of(CUtensorMapDataType type, const void* data, u64 width, u64 height, u64 row_bytes, u32 box_width,
-                   u32 box_height, CUtensorMapSwizzle swizzle) {
+                   u32 box_height, CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion) {
   static const auto encode = [] {  // looked up, so that the library loads without a driver
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
@@ -103,9 +103,8 @@ CUtensorMap map_of(CUtensorMapDataType type, const void* data, u64 width, u64 he
   const cuuint64_t sizes[] = {width, height}, stride = row_bytes;
   const cuuint32_t box[] = {box_width, box_height}, every_element[] = {1, 1};
   CUtensorMap map;
-  const CUresult result =
-      encode(&map, type, 2, const_cast<void*>(data), sizes, &stride, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result = encode(&map, type, 2, const_cast<void*>(data), sizes, &stride, box, every_element,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(result == CUDA_SUCCESS, "the driver refused an address or a stride", BITFOLD_CUDA_ERROR);
   return map;
 }
@@ -114,10 +113,11 @@ CUtensorMap map_of(CUtensorMapDataType type, const void* data, u64 width, u64 he
 
 void launch_hopper(const bitfold_matrix& matrix, int block_tokens, const Parameters& p, const Launch& how) {
   const u64 step = step_bytes(matrix.layout), strip = p.pack.steps * step;
-  const TensorMaps maps{map_of(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, p.io.x, matrix.cols, p.io.tokens, 2 * p.io.x_stride,
-                               plan::kStageCols, p.jobs.job_tokens, CU_TENSOR_MAP_SWIZZLE_128B),
-                        map_of(CU_TENSOR_MAP_DATA_TYPE_UINT64, p.pack.planes, strip / 8, p.pack.strips, strip,
-                               2 * step / 8, p.jobs.schedule.row_warps, CU_TENSOR_MAP_SWIZZLE_NONE)};
+  const TensorMaps maps{
+      map_of(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, p.io.x, matrix.cols, p.io.tokens, 2 * p.io.x_stride, plan::kStageCols,
+             p.jobs.job_tokens, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+      map_of(CU_TENSOR_MAP_DATA_TYPE_UINT64, p.pack.planes, strip / 8, p.pack.strips, strip, 2 * step / 8,
+             p.jobs.schedule.row_warps, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_NONE)};
   with_value(plan::WgmmaTokens(), block_tokens, [&](auto tokens) {
     launch(matrix.layout == BITFOLD_LAYOUT_COMPACT ? hopper_product<BITFOLD_LAYOUT_COMPACT, tokens.value>
                                                    : hopper_product<BITFOLD_LAYOUT_FAST, tokens.value>,
