@@ -141,13 +141,14 @@ def test_a_refused_gpu_product_launches_nothing():
     pack = torch.from_numpy(calls.pack).to("cuda:0")
     x, y = pack.new_ones(TOKENS, 32 * COLS, dtype=torch.bfloat16), pack.new_ones(TOKENS, ROWS, dtype=torch.bfloat16)
     calls.matrix.data, calls.matrix.device = pack.data_ptr(), 0
-    workspace = pack.new_empty(_lib.plan_product(calls.matrix, TOKENS).workspace_bytes)
-    assert len(workspace), "so wide a matrix is shared out among blocks"
-    assert calls("product", x=x.data_ptr(), y=y.data_ptr(), context=None) == SMALL
+    split = _lib.Options(_lib.ROUTE_MMA, block_rows=64, teams=1, blocks=7)
+    workspace = pack.new_empty(_lib.plan_product(calls.matrix, TOKENS, split).workspace_bytes)
+    assert len(workspace)
+    assert calls("product", x=x.data_ptr(), y=y.data_ptr(), options=split, context=None) == SMALL
     context = _lib.Context(None, workspace.data_ptr(), len(workspace))
     assert calls("product", context=context, options__route=_lib.ROUTE_CPU) == BAD
     assert (y == 1).all()
-    assert calls("product", options=None) == _lib.OK
+    assert calls("product", options__route=_lib.ROUTE_MMA) == _lib.OK
     assert (y > 1).all()
 
 

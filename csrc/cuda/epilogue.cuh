@@ -78,8 +78,8 @@ class TeamSum {
   // Called by one warp; a block-wide barrier must follow.
   __device__ __forceinline__ void init(u32 row_warps, u32 teams) const {
     if (lane_index() == 0 && teams > 1) {
-      barrier_init(given_, row_warps * (teams - 1));
-      barrier_init(taken(), row_warps);
+      barrier_init(given_, 32 * row_warps * (teams - 1));
+      barrier_init(taken(), 32 * row_warps);
     }
   }
 

@@ -153,13 +153,14 @@ __device__ __forceinline__ void barrier_arrive(u32 barrier) {
   asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(barrier) : "memory");
 }
 
-// One arrival for the whole warp. Spelled with a predicate, since a branch would wait for every load under way.
+// Every lane arrives: that costs no more than one lane does, and racecheck can follow it. Spelled with a predicate,
+// since a branch would wait for every load under way.
 __device__ __forceinline__ void barrier_arrive_warp(u32 barrier, bool wanted = true) {
   __syncwarp();
   asm volatile(
       "{.reg .pred p; .reg .b64 state; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(
           barrier),
-      "r"(u32(wanted && lane_index() == 0))
+      "r"(u32(wanted))
       : "memory");
 }
 

@@ -17,10 +17,10 @@ class Ring {
       : Ring(shared, layout.stage_bytes, layout.stages, shared + layout.barriers) {}
 
   // Called by one warp, before the block meets.
-  __device__ __forceinline__ void init(u32 fillers, u32 drainers) const {
+  __device__ __forceinline__ void init(u32 filling_threads, u32 draining_warps) const {
     if (lane_index() < count_) {
-      barrier_init(barriers_ + lane_index() * 16, fillers);
-      barrier_init(barriers_ + lane_index() * 16 + 8, drainers);
+      barrier_init(barriers_ + lane_index() * 16, filling_threads);
+      barrier_init(barriers_ + lane_index() * 16 + 8, 32 * draining_warps);
     }
   }
 
