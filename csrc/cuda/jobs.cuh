@@ -1,4 +1,4 @@
-// What each job of an ordinary product covers. grouped_jobs.cuh has the same interface for mixtures of experts.
+// What each job of an ordinary product covers. grouped.cu has the same interface for mixtures of experts.
 #pragma once
 
 #include "cuda/ptx.cuh"
@@ -22,6 +22,7 @@ class DenseJobs {
     u32 rows, tokens, job_tokens;
   };
 
+  // The other arguments are what grouped jobs need.
   __device__ __forceinline__ explicit DenseJobs(const Parameters& parameters, u32 = 0, u32 = 0, const Product& = {})
       : parameters_(parameters) {}
 
