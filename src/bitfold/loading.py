@@ -5,14 +5,12 @@ import sys
 from typing import Any
 
 from bitfold.checkpoint.files import read_json
-from bitfold.checkpoint.finding import locate, resolve
+from bitfold.checkpoint.finding import LOCATION_OPTIONS, locate, resolve
 from bitfold.checkpoint.guard import CONFIG, is_for_diffusers
 from bitfold.checkpoint.selection import PIPELINE_INDEX
 from bitfold.errors import ArgumentError
 from bitfold.integrations import transformers
 from bitfold.integrations.transformers.placement import usable_device
-
-_WHERE = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 
 
 def _is_diffusers_class(kind: object) -> bool:
@@ -23,7 +21,7 @@ def _is_diffusers_class(kind: object) -> bool:
 
 
 def _is_diffusers_checkpoint(name: str | os.PathLike[str], options: dict[str, Any]) -> bool:
-    where = {key: options[key] for key in _WHERE if key in options}
+    where = {key: options[key] for key in LOCATION_OPTIONS if key in options}
     folder, file = locate(name, **where)
     if folder.has(CONFIG) and is_for_diffusers(read_json(folder.path(CONFIG))):
         return True

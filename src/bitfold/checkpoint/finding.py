@@ -13,6 +13,9 @@ from bitfold.checkpoint.manifest import MANIFEST, Manifest, WeightFile, read_man
 from bitfold.checkpoint.model import Checkpoint, Shard, TensorInfo
 from bitfold.errors import DamagedError
 
+# The arguments of `resolve` and `locate` that say where a model is. Hugging Face's loaders use the same names.
+LOCATION_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
+
 
 def resolve(
     name: str | os.PathLike[str],

@@ -17,6 +17,7 @@ from torch import nn
 from bitfold import _native, tensor
 from bitfold.checkpoint import Checkpoint, CheckpointError, packing, resolve
 from bitfold.checkpoint.files import read_json
+from bitfold.checkpoint.finding import LOCATION_OPTIONS
 from bitfold.checkpoint.guard import is_for_diffusers
 from bitfold.checkpoint.selection import PIPELINE_INDEX
 from bitfold.checkpoint.verifying import variant_of
@@ -28,7 +29,7 @@ log = logging.getLogger("bitfold")
 # The transformers integration's `from_pretrained`, for text encoders.
 LoadEncoder = Callable[..., Any]
 
-_WHERE = ("revision", "variant", "subfolder", "token", "cache_dir", "local_files_only")
+_WHERE = (*LOCATION_OPTIONS, "variant")
 # Older releases of diffusers would ignore the newer name, and load in fp32.
 _BF16 = {"dtype" if Version(diffusers.__version__) >= Version("0.43") else "torch_dtype": torch.bfloat16}
 _UNSUPPORTED = ("quantization_config", "device_map", "max_memory")

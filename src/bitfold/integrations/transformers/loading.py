@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from bitfold import tensor
 from bitfold.checkpoint import Checkpoint, CheckpointError, guard, resolve
+from bitfold.checkpoint.finding import LOCATION_OPTIONS
 from bitfold.errors import ArgumentError, BitfoldError
 from bitfold.integrations.transformers import reading, saving
 from bitfold.integrations.transformers.generation import accelerate_generate
@@ -22,7 +23,6 @@ from bitfold.nn.summary import report
 
 log = logging.getLogger("bitfold")
 
-_HUB = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 _UNSUPPORTED = ("quantization_config", "gguf_file", "state_dict", "tp_plan", "distributed_config", "force_download")
 _BF16 = (torch.bfloat16, "bfloat16")
 
@@ -49,7 +49,7 @@ def from_pretrained(
     legacy_dtype = hf_kwargs.pop("torch_dtype", None)
     if (dtype := hf_kwargs.pop("dtype", None) or legacy_dtype) not in (None, "auto", *_BF16):
         raise ArgumentError(f"A packed model is bf16, so it cannot be loaded as {dtype}. Leave dtype out.")
-    hub = {name: hf_kwargs.pop(name) for name in _HUB if name in hf_kwargs}
+    hub = {name: hf_kwargs.pop(name) for name in LOCATION_OPTIONS if name in hf_kwargs}
     checkpoint = resolve(name_or_path, variant=hf_kwargs.pop("variant", None), **hub)
     if dtype not in _BF16:
         checkpoint.require_bf16()
