@@ -34,14 +34,14 @@ def forced(
 ) -> Iterator[None]:
     """Overrides the planner for this thread's GPU products. For benchmarks and tests."""
     flags = 0 if overlap else _lib.NO_OVERLAP
-    token = _forced.set((_route(route), flags, block_tokens, block_rows, teams, blocks))
+    token = _forced.set((route_number(route), flags, block_tokens, block_rows, teams, blocks))
     try:
         yield
     finally:
         _forced.reset(token)
 
 
-def _route(name: str) -> int:
+def route_number(name: str) -> int:
     if name not in _ROUTES:
         raise ArgumentError(f"There is no route {name!r}. Set BITFOLD_ROUTE to one of {', '.join(_ROUTES)}.")
     return _ROUTES[name]
@@ -50,7 +50,7 @@ def _route(name: str) -> int:
 def _options(device: int, layout: int, fields: tuple[int, ...], asked: str | None, flags: int) -> _lib.Options:
     if device == _lib.HOST or layout == _lib.LAYOUT_PLAIN:
         return _lib.Options(0, flags | fields[1])
-    return _lib.Options(fields[0] or _route(asked or "auto"), flags | fields[1], *fields[2:])
+    return _lib.Options(fields[0] or route_number(asked or "auto"), flags | fields[1], *fields[2:])
 
 
 @lru_cache(maxsize=8192)

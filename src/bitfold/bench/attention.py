@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bitfold.bench import generate, timing
-from bitfold.bench.weights import DEFAULT_SOURCE
+from bitfold.bench import DEFAULT_SOURCE, generate, timing
 from bitfold.decoding.pages import Pages
 from bitfold.integrations.transformers import from_pretrained
 

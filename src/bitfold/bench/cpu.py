@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bitfold import _lib, _native
-from bitfold.bench import timing
-from bitfold.bench.weights import DEFAULT_SOURCE, WeightPool
+from bitfold.bench import DEFAULT_SOURCE, timing
+from bitfold.bench.weights import WeightPool
 from bitfold.errors import ArgumentError, OutOfMemoryError
 from bitfold.tensor import PackedTensor, linear, pack
 

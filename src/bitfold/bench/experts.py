@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitfold.bench import timing
-from bitfold.bench.weights import DEFAULT_SOURCE, WeightPool
+from bitfold.bench import DEFAULT_SOURCE, timing
+from bitfold.bench.weights import WeightPool
 from bitfold.errors import BitfoldError
 from bitfold.nn import compress
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from bitfold.bench import timing
-from bitfold.bench.weights import DEFAULT_SOURCE, WeightPool
+from bitfold.bench import DEFAULT_SOURCE, timing
+from bitfold.bench.weights import WeightPool
 from bitfold.errors import ArgumentError
 from bitfold.integrations.transformers.generation import accelerate_generate
 from bitfold.nn import compress

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bitfold import _lib, ops
-from bitfold.bench import peers, timing
-from bitfold.bench.weights import DEFAULT_SOURCE, WeightPool
+from bitfold.bench import DEFAULT_SOURCE, peers, timing
+from bitfold.bench.weights import WeightPool
 from bitfold.errors import ArgumentError, BitfoldError
 from bitfold.tensor import PackedTensor, linear, pack
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from bitfold.bench import generate, timing
-from bitfold.bench.weights import DEFAULT_SOURCE
+from bitfold.bench import DEFAULT_SOURCE, generate, timing
 
 
 def _measure(model: Any, tokens: int, packed_cache: bool, repeats: int) -> dict[str, Any]:

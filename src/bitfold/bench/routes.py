@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from bitfold import _lib
+from bitfold import _lib, ops
 from bitfold.bench import kernels, timing
 
 _TYPICAL_MAX_SIDE = {"compact": 384, "fast": 8}
@@ -22,7 +22,7 @@ def run(
 ) -> dict[str, Any]:
     wanted = [(model, *item) for model in models for item in kernels.shapes(model, extras).items()]
     timing.require_gpu()
-    options = _lib.Options({name: number for number, name in _lib.ROUTE_NAMES.items()}[route], _lib.ALLOW_UNPACK)
+    options = _lib.Options(ops.route_number(route), _lib.ALLOW_UNPACK)
     rows = []
     for (model, name, shape), (layout, max_side), count in product(wanted, _TYPICAL_MAX_SIDE.items(), tokens):
         matrix = _lib.Matrix(None, 0, *shape, torch.cuda.current_device(), _lib.LAYOUTS[layout], 0, max_side)

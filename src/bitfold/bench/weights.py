@@ -7,9 +7,6 @@ from bitfold import checkpoint
 from bitfold.bench import DEFAULT_SOURCE
 from bitfold.errors import ArgumentError
 
-__all__ = ["DEFAULT_SOURCE", "WeightPool"]
-
-
 _POOL_WEIGHTS = 1 << 25
 
 
@@ -26,7 +23,6 @@ class WeightPool:
                 parts.append(found.read(info.name, decode=True).flatten()[:_POOL_WEIGHTS])
         if not parts:
             raise ArgumentError(f"{source} has no bf16 matrix to take weights from. Name a bf16 language model.")
-        self.source = source
         self._pool = torch.cat(parts).to(device)
         self._random = torch.Generator(self._pool.device).manual_seed(0)
 
