@@ -34,6 +34,15 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def calls(monkeypatch, device):
+    """What the captured `generate()` ran, counted by name."""
+    from tiny_decoders import count_calls, without_cudnn  # they import transformers, which most tests do without
+
+    with without_cudnn():
+        yield count_calls(monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def real_model():
     """A folder of real bf16 weights, as a str: $BITFOLD_TEST_MODEL (which may lack a tokenizer), or else SmolLM2."""

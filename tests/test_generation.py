@@ -8,22 +8,14 @@ import torch
 from tiny_decoders import (
     DETAILS,
     assert_follows,
-    count_calls,
     decoder,
     prompts,
     same,
-    without_cudnn,
 )
 from transformers import DynamicCache
 
 import bitfold
 from bitfold.integrations.transformers.generation import accelerate_generate, lean
-
-
-@pytest.fixture
-def calls(monkeypatch, device):
-    with without_cudnn():
-        yield count_calls(monkeypatch)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gemma3", "narrow"])

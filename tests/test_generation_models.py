@@ -9,22 +9,14 @@ from tiny_decoders import (
     MIXED,
     SIZES,
     assert_follows,
-    count_calls,
     decoder,
     prompts,
     same,
-    without_cudnn,
 )
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import bitfold
 from bitfold.integrations.transformers.generation import lean
-
-
-@pytest.fixture
-def calls(monkeypatch, device):
-    with without_cudnn():
-        yield count_calls(monkeypatch)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -11,22 +11,14 @@ import torch
 from tiny_decoders import (
     DETAILS,
     assert_follows,
-    count_calls,
     decoder,
     prompts,
     same,
-    without_cudnn,
 )
 from transformers import DynamicCache
 
 import bitfold
 from bitfold.integrations.transformers.generation import accelerate_generate, checks, lean
-
-
-@pytest.fixture
-def calls(monkeypatch, device):
-    with without_cudnn():
-        yield count_calls(monkeypatch)
 
 
 def test_the_model_stays_an_ordinary_one(device, calls):
