@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from bitfold import BitfoldError
-from bitfold.bench import cpu
+from bitfold.bench import cpu, host_timing
 
 
 def test_every_operation_and_engine_gets_a_row(real_model, monkeypatch):
-    monkeypatch.setattr(cpu, "_cold_bytes", lambda: 1 << 18)
+    monkeypatch.setattr(host_timing, "_cold_bytes", lambda: 1 << 18)
     threads, seen = torch.get_num_threads(), []
     result = cpu.run([3], [threads + 1], (128, 512), real_model, repeats=1, on_row=seen.append)
     assert json.loads(json.dumps(result))["rows"] == seen

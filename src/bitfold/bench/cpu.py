@@ -1,11 +1,8 @@
 """Times the CPU's products beside torch's, and its packing and unpacking."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import cycle
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bitfold import _lib, _native
-from bitfold.bench import DEFAULT_SOURCE, timing
+from bitfold.bench import DEFAULT_SOURCE, host_timing, timing
 from bitfold.bench.weights import WeightPool
-from bitfold.errors import ArgumentError, OutOfMemoryError
+from bitfold.errors import ArgumentError
 from bitfold.tensor import PackedTensor, linear, pack
 
 TOKENS = (1, 4, 17, 64, 300, 4096)
@@ -25,37 +22,8 @@ METHOD = (
     "F.linear over the engine's, with the same threads. Rates count bf16 bytes; unpacking writes to existing memory."
 )
 _LAYOUTS = ("compact", "fast")
-_BATCH_SECONDS = 0.02
-_LEAST_COLD_BYTES = 1 << 28
-_MOST_COPIES = 1024
 
 _Timed = dict[tuple[str, str], Sequence[timing.Call]]  # (operation, engine): a call for each copy
-
-
-def _cold_bytes() -> int:
-    """Three times the last level of cache, counting each of the processor's separate parts of it."""
-    caches = {}
-    for cache in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index3"):
-        try:
-            caches[(cache / "shared_cpu_list").read_text()] = int((cache / "size").read_text().rstrip("K\n")) << 10
-        except (OSError, ValueError):
-            continue
-    return max(_LEAST_COLD_BYTES, 3 * sum(caches.values()))
-
-
-def _batch_seconds(calls: Iterator[timing.Call]) -> float:
-    """Seconds a call."""
-    start, count = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < _BATCH_SECONDS or not count:
-        next(calls)()
-        count += 1
-    return elapsed / count
-
-
-def _best_seconds(timed: _Timed, repeats: int) -> dict[tuple[str, str], float]:
-    turns = {name: cycle(calls) for name, calls in timed.items()}
-    rounds = [{name: _batch_seconds(calls) for name, calls in turns.items()} for _ in range(repeats)]
-    return {name: min(times[name] for times in rounds) for name in timed}
 
 
 def _products(dense: Sequence[Tensor], packs: Mapping[str, Sequence[PackedTensor]], tokens: int) -> _Timed:
@@ -78,7 +46,7 @@ def _conversions(dense: Sequence[Tensor], packs: Mapping[str, Sequence[PackedTen
 
 
 def _rows(timed: _Timed, tokens: int | None, bf16_bytes: int, repeats: int) -> Iterator[dict[str, Any]]:
-    best = _best_seconds(timed, repeats)
+    best = host_timing.best_seconds(timed, repeats)
     for (operation, engine), seconds in best.items():
         yield {
             "operation": operation,
@@ -104,12 +72,7 @@ def run(
     threads = threads or sorted({1, usual_threads})
     if min(*tokens, *threads, *shape, repeats) < 1:
         raise ArgumentError("Token counts, threads, repeats and both sides of the shape must be at least 1.")
-    bf16_bytes = 2 * math.prod(shape)
-    copies = math.ceil(1.5 * _cold_bytes() / bf16_bytes)  # so that even the smallest layout reaches it
-    if copies > _MOST_COPIES:
-        raise ArgumentError(f"A {shape[0]} x {shape[1]} matrix is too small to time from memory. Give a larger shape.")
-    if (needed := 3 * copies * bf16_bytes) > _native.free_bytes(torch.device("cpu")):
-        raise OutOfMemoryError(f"This benchmark needs {needed / 1e9:.1f} GB of memory. Free some, or shrink the shape.")
+    bf16_bytes, copies = 2 * math.prod(shape), host_timing.cold_copies(shape)
     weights = WeightPool(source, "cpu").matrix(*shape)
     dense = [weights.clone() for _ in range(copies)]
     packs = {layout: [pack(each, layout) for each in dense] for layout in _LAYOUTS}
@@ -129,6 +92,6 @@ def run(
     return {
         "kind": "cpu",
         "machine": timing.machine() | {"kernels": _lib.cpu_kernels()},
-        "method": METHOD.format(*shape, source, copies, repeats, _BATCH_SECONDS),
+        "method": METHOD.format(*shape, source, copies, repeats, host_timing.BATCH_SECONDS),
         "rows": rows,
     }

@@ -64,14 +64,14 @@ def copies_for(weight: Tensor) -> int:
     return max(2, -(-4 * cache * 3 // (4 * weight.numel())))
 
 
-def _time(linears: Sequence[peers.Linear], x: Tensor, eager_too: bool = False) -> float:
+def time_products(linears: Sequence[peers.Linear], x: Tensor, eager_too: bool = False) -> float:
     calls = [partial(function, x) for function in linears]
     calls *= -(-16 // len(calls)) if len(x) < _EAGER_TOKENS else 1  # spreads the graph's own launch
     microseconds = timing.in_graph(calls)
     return min(microseconds, timing.eager(calls)) if eager_too and len(x) >= _EAGER_TOKENS else microseconds
 
 
-def _check(engine: str, y: Tensor, expected: Tensor) -> None:
+def check_product(engine: str, y: Tensor, expected: Tensor) -> None:
     if not (y - expected).float().norm() <= 0.01 * expected.float().norm():
         raise BitfoldError(f"{engine} gave a wrong product at {len(y)} tokens, so its time would mean nothing.")
 
@@ -79,7 +79,7 @@ def _check(engine: str, y: Tensor, expected: Tensor) -> None:
 def _ours(packs: Sequence[PackedTensor], x: Tensor, route: str, overlap: bool) -> dict[str, Any]:
     with ops.forced(route, overlap=overlap):
         plan = ops.plan(packs[0].blob, packs[0]._store.header, len(x))[0]
-        microseconds = _time([partial(linear, packed=packed) for packed in packs], x)
+        microseconds = time_products([partial(linear, packed=packed) for packed in packs], x)
     bits = 8 * packs[0].nbytes / packs[0].numel()
     return {"microseconds": microseconds, "route": _lib.ROUTE_NAMES[plan.route], "bits": round(bits, 3)}
 
@@ -96,11 +96,11 @@ def _product_rows(
         x = torch.randn(rows, weight.shape[1], dtype=weight.dtype, device=weight.device)
         expected, cells = F.linear(x, weight), {}
         for name, linears in others.items():
-            _check(name, linears[0](x), expected)
-            cells[name] = {"microseconds": _time(linears, x, eager_too=True)}
+            check_product(name, linears[0](x), expected)
+            cells[name] = {"microseconds": time_products(linears, x, eager_too=True)}
         for layout, packed in packs.items():
             with ops.forced(route):
-                _check(layout, linear(x, packed[0]), expected)
+                check_product(layout, linear(x, packed[0]), expected)
             cells[layout] = _ours(packed, x, route, overlap=True)
             cells[f"{layout}-no-pdl"] = _ours(packed, x, route, overlap=False)
         yield [{"tokens": rows, "engine": engine} | cell for engine, cell in cells.items()]
