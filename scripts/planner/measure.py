@@ -47,7 +47,7 @@ def main() -> None:
     shapes = [shape for model in arguments.shapes for shape in kernels.shapes(model, extras=False).values()]
     for (rows, cols), layout in itertools.product(shapes, ("compact", "fast")):
         weight = pool.matrix(rows, cols)
-        packs = [bitfold.pack(weight, layout) for _ in range(kernels.copies_for(weight))]
+        packs = [bitfold.pack(weight, layout) for _ in range(kernels.copies_for(weight.shape, weight.device))]
         for tokens, route in itertools.product(arguments.tokens, ("wgmma", "mma")):
             x = torch.randn(tokens, cols, dtype=torch.bfloat16, device="cuda")
             calls = [partial(bitfold.linear, x, packed) for packed in packs] * -(-12 // len(packs))

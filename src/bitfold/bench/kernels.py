@@ -1,5 +1,6 @@
 """Times the fused products of a model's layer beside cuBLAS and the installed peers."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -58,10 +59,10 @@ def shapes(model: str, extras: bool) -> dict[str, tuple[int, int]]:
     return MODELS[model].layer() | (MODELS[model].extras() if extras else {})
 
 
-def copies_for(weight: Tensor) -> int:
+def copies_for(shape: Sequence[int], device: torch.device) -> int:
     """Enough packed copies that none is still in the cache when its turn comes again."""
-    cache = torch.cuda.get_device_properties(weight.device).L2_cache_size
-    return max(2, -(-4 * cache * 3 // (4 * weight.numel())))
+    cache = torch.cuda.get_device_properties(device).L2_cache_size
+    return max(2, -(-4 * cache * 3 // (4 * math.prod(shape))))
 
 
 def time_products(linears: Sequence[peers.Linear], x: Tensor, eager_too: bool = False) -> float:
@@ -88,7 +89,7 @@ def _product_rows(
     weight: Tensor, tokens: Sequence[int], route: str, makers: dict[str, peers.Maker]
 ) -> Iterator[list[dict[str, Any]]]:
     """Every engine's row, for each token count in turn."""
-    count = copies_for(weight)
+    count = copies_for(weight.shape, weight.device)
     others: dict[str, list[peers.Linear]] = {"bf16": [partial(F.linear, weight=weight.clone()) for _ in range(count)]}
     others |= {name: make(weight, count) for name, make in makers.items()}
     packs = {layout: [pack(weight, layout) for _ in range(count)] for layout in ("compact", "fast")}

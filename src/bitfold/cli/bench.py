@@ -104,6 +104,30 @@ def routes(
 
 
 @command.command()
+def values(
+    kinds: Annotated[str | None, _list_option("Kinds of values")] = None,
+    tokens: Tokens = None,
+    rows: Annotated[int, typer.Option(min=1, help="The matrix's outputs.")] = 4096,
+    cols: Annotated[int, typer.Option(min=1, help="The matrix's inputs.")] = 4096,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.", metavar="NAME")] = "auto",
+    source: Source = DEFAULT_SOURCE,
+    as_json: JsonFlag = False,
+    html: HtmlFile = None,
+) -> None:
+    """Products on values that are hard to pack: dead units, pruning, outliers and random bits."""
+    given = _counts(tokens=tokens)
+
+    def measure() -> dict[str, Any]:
+        from bitfold.bench import values
+
+        wanted = list(values.KINDS) if kinds is None else _names(kinds)
+        with progress("Timing", len(wanted), in_bytes=False) as advance:
+            return values.run(wanted, shape=(rows, cols), device=device, source=source, advance=advance, **given)
+
+    report(measure, as_json, html)
+
+
+@command.command()
 def generate(
     layouts: Layouts = "compact,fast",
     sequences: Sequences = None,

@@ -1,9 +1,10 @@
 """The result of a benchmark: {"kind", "machine", "method", "rows"}, where each row is a flat dict."""
 
 from collections.abc import Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
-from bitfold.reports.document import Block, Document, Lines, Series, Table
+from bitfold.reports.document import Bars, Block, Document, Lines, Series, Table
 
 Row = Mapping[str, Any]
 
@@ -16,8 +17,9 @@ def document(result: Mapping[str, Any]) -> Document:
     machine = "; ".join(f"{key} {value}" for key, value in (result.get("machine") or {}).items())
     blocks: list[Block] = [text for text in (machine and f"Machine: {machine}.", result.get("method")) if text]
     blocks += map(str, result.get("notes") or ())
-    blocks += _kernels(result) if result.get("kind") == "kernels" else _other(rows)
-    return Document(f"Bitfold benchmark: {result.get('kind')}", blocks)
+    kind = result.get("kind")
+    blocks += _kernels(result) if kind == "kernels" else _values(rows) if kind == "values" else _other(rows)
+    return Document(f"Bitfold benchmark: {kind}", blocks)
 
 
 def speed_plot(result: Mapping[str, Any], model: str, product: str = "layer") -> Lines:
@@ -69,6 +71,26 @@ def _timing(row: Row) -> str:
         return "-"
     relative = row.get("speedup") and row["engine"] != "bf16"
     return f"{row['speedup']:.2f}x" if relative else f"{row['microseconds']:,.1f} us"
+
+
+def _values(rows: list[Row]) -> Iterator[Block]:
+    counts, kinds = sorted(_distinct(rows, "tokens")), _distinct(rows, "values")
+    for engine in _distinct(rows, "engine"):
+        cells = {(row["values"], row["tokens"]): row for row in rows if row["engine"] == engine}
+        body = [
+            [kind, _cell(cells[kind, counts[0]]["bits"]), *(_timing(cells[kind, count]) for count in counts)]
+            for kind in kinds
+        ]
+        columns = ["values", "bits a\nweight", *(f"{count:,}" for count in counts)]
+        yield Table(f"{engine}: speed relative to bf16, by tokens", columns, body)
+    slowest = [min((row for row in rows if row["values"] == kind), key=itemgetter("speedup")) for kind in kinds]
+    speeds = {"slowest case": [row["speedup"] for row in slowest]}
+    yield Bars("Each kind's slowest case", "speed relative to bf16", kinds, speeds, {"bf16": 1})
+    worst = min(slowest, key=itemgetter("speedup"))
+    yield (
+        f"The slowest case takes {1 / worst['speedup']:.2f} times as long as bf16: {worst['values']}, "
+        f"in {worst['engine']}, at {worst['tokens']:,} tokens, on the {worst['route']} route."
+    )
 
 
 def _other(rows: list[Row]) -> Iterator[Block]:
