@@ -103,6 +103,44 @@ def test_a_single_file_loads_as_a_model_or_a_pipeline(tmp_path, from_pack, devic
     assert torch.equal(pipelines.draw(pipeline), expected("unet", device))
 
 
+@pytest.fixture
+def flat(tmp_path):
+    """A pipeline with no subfolders, as the DDPM ones were published."""
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D"]}
+    unet = diffusers.UNet2DModel(8, block_out_channels=[64], layers_per_block=1, **blocks).bfloat16()
+    pipeline = diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler())
+    for save in (unet.save_pretrained, pipeline.scheduler.save_pretrained, pipeline.save_config):
+        save(tmp_path / "flat")
+    return tmp_path / "flat"
+
+
+def test_a_pipeline_with_its_model_at_the_top(flat, tmp_path):
+    def denoised(unet):
+        return unet(torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0)).bfloat16(), 5).sample
+
+    wanted = denoised(pipelines.load(flat).unet)
+    packing.pack(resolve(flat), packed := tmp_path / "packed")
+    for folder in (flat, packed):
+        pipeline = bitfold.from_pretrained(folder, device="cpu", exact=True)
+        assert isinstance(pipeline, diffusers.DDIMPipeline)
+        assert_packed(pipeline)
+        alone = bitfold.from_pretrained(folder, device="cpu", exact=True, model_class=diffusers.UNet2DModel)
+        assert same_bits(denoised(pipeline.unet), wanted) and same_bits(denoised(alone), wanted)
+    assert isinstance(bitfold.from_pretrained(flat / WEIGHTS, device="cpu"), diffusers.UNet2DModel)
+    with pytest.raises(ValueError, match="bitfold"):
+        pipelines.load(packed)
+    assert packing.unpack(resolve(packed), tmp_path / "back") == []
+    assert contents(tmp_path / "back") == contents(flat)
+
+
+def test_a_subfolder_wins_over_the_model_at_the_top(flat):
+    pipelines.load(flat).unet.save_pretrained(flat / "unet")
+    checkpoint = resolve(flat)
+    assert (list(checkpoint.components), checkpoint.left_out) == (["unet"], [WEIGHTS])
+    assert_packed(bitfold.from_pretrained(flat, device="cpu"))
+
+
 def test_a_single_file_needs_its_class(tmp_path):
     name = shutil.copy(source("flux") / "transformer" / WEIGHTS, tmp_path / "flux.safetensors")
     with pytest.raises(bitfold.BitfoldError, match="model_class"):

@@ -74,6 +74,14 @@ def _config(folder: Folder) -> dict[str, Any] | None:
     return unguarded(read_json(folder.path(CONFIG))) if folder.has(CONFIG) else None
 
 
+def _top_has_only_copies(folder: Folder, config: dict[str, Any] | None) -> bool:
+    """Weight files at a pipeline's top are for other programs, unless one of its parts lives there."""
+    if not folder.has(selection.PIPELINE_INDEX):
+        return False
+    index = read_json(folder.path(selection.PIPELINE_INDEX))
+    return not selection.part_at_top(index, config, selection.subfolders(folder))
+
+
 def _packed_shard(folder: Folder, name: str, file: WeightFile) -> Shard:
     where = folder.root / name
     if not folder.has(name):
@@ -173,8 +181,8 @@ class _Opener:
         config = _config(folder)
         if file:
             chosen = selection.named(folder, file)
-        elif folder.has(selection.PIPELINE_INDEX):
-            chosen = selection.Selection([])  # weight files at a pipeline's top are copies for other programs
+        elif _top_has_only_copies(folder, config):
+            chosen = selection.Selection([])
         else:
             found = selection.choose(folder, self._variant, (config or {}).get("transformers_weights"))
             if found is None:

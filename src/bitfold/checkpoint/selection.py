@@ -1,8 +1,9 @@
 """Which of a plain folder's files make up the model."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from bitfold.checkpoint.files import MAX_FILES, MAX_TENSORS, CheckpointError, check_limit, check_name, read_json
 from bitfold.checkpoint.folder import Folder
@@ -124,6 +125,13 @@ def subfolders(folder: Folder) -> list[str]:
     # sentence-transformers numbers its modules: 1_Pooling, 2_Dense.
     numbered = folder.has("modules.json")
     return [name for name in present if name.endswith("chat_templates") or (numbered and re.match(r"\d+_", name))]
+
+
+def part_at_top(index: dict[str, Any], config: dict[str, Any] | None, in_subfolders: Container[str]) -> str | None:
+    """The part of a pipeline that has no subfolder, and whose config lies at the top, as in the DDPM pipelines."""
+    wanted = [(config or {}).get("_class_name", "")]
+    parts = (name for name, entry in index.items() if isinstance(entry, list) and entry[1:] == wanted)
+    return next((name for name in parts if name not in in_subfolders), None)
 
 
 def no_weights(folder: Folder) -> CheckpointError:

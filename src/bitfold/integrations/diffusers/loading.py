@@ -19,7 +19,7 @@ from bitfold.checkpoint import Checkpoint, CheckpointError, packing, resolve
 from bitfold.checkpoint.files import read_json
 from bitfold.checkpoint.finding import LOCATION_OPTIONS
 from bitfold.checkpoint.guard import is_for_diffusers
-from bitfold.checkpoint.selection import PIPELINE_INDEX
+from bitfold.checkpoint.selection import PIPELINE_INDEX, part_at_top
 from bitfold.checkpoint.verifying import variant_of
 from bitfold.errors import ArgumentError, OutOfMemoryError
 from bitfold.integrations.diffusers.models import Settings, fill, load_model, main_dtype
@@ -82,11 +82,11 @@ def _load_pipeline(
     checkpoint: Checkpoint, kind: Any, settings: Settings, load_encoder: LoadEncoder, options: Any
 ) -> Any:
     index = read_json(checkpoint.path(PIPELINE_INDEX))
-    parts = {}
+    top, parts = part_at_top(index, checkpoint.config, checkpoint.components), {}
     for name, entry in index.items():
         if name in options or not isinstance(entry, list) or len(entry) != 2 or None in entry:
             continue
-        if part := checkpoint.components.get(name):
+        if part := checkpoint if name == top else checkpoint.components.get(name):
             parts[name] = _load_part(part, _find_class(entry[0], entry[1], part), settings, load_encoder)
             if not settings.cast and (dtype := main_dtype(part)) != torch.bfloat16:
                 log.warning("%s is %s, so neither packed nor changed. dtype=torch.bfloat16 would cast it.", name, dtype)
@@ -130,6 +130,17 @@ def _load_single_file(checkpoint: Checkpoint, kind: Any, settings: Settings, opt
     return pipeline
 
 
+def _is_pipeline(checkpoint: Checkpoint, kind: Any) -> bool:
+    """A pipeline whose one model lies at its top is that model's folder too, so the user may mean either."""
+    if PIPELINE_INDEX not in checkpoint.files:
+        return False
+    if checkpoint.components:
+        return True
+    if checkpoint.named_file or (kind and not issubclass(kind, diffusers.DiffusionPipeline)):
+        return False
+    return bool(part_at_top(read_json(checkpoint.path(PIPELINE_INDEX)), checkpoint.config, ()))
+
+
 def _choose_layout(checkpoint: Checkpoint, settings: Settings) -> str:
     """Once for all the parts, since they share the device. A packed folder's own layout saves packing again."""
     tensors = [info for _, part in checkpoint.walk() for info in part.tensors.values()]
@@ -158,7 +169,7 @@ def load(name: str | os.PathLike[str], settings: Settings, load_encoder: LoadEnc
     if not settings.cast:
         checkpoint.require_bf16()
     settings = replace(settings, layout=_choose_layout(checkpoint, settings))
-    is_pipeline = checkpoint.components and PIPELINE_INDEX in checkpoint.files
+    is_pipeline = _is_pipeline(checkpoint, kind)
     if kind and is_pipeline and not issubclass(kind, diffusers.DiffusionPipeline):
         raise ArgumentError(f"{checkpoint.name} is a whole pipeline. Name the subfolder of its {kind.__name__}.")
     if isinstance(options.get("config"), os.PathLike):
