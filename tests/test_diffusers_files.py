@@ -170,3 +170,8 @@ def test_a_pipeline_file_cannot_choose_what_is_imported(tmp_path):
     edit_json(folder / "model_index.json", lambda index: index.update(vae=["subprocess", "Popen"]))
     with pytest.raises(bitfold.BitfoldError, match="'Popen' of 'subprocess'"):
         bitfold.from_pretrained(folder, device="cpu")
+
+
+def test_a_pipeline_cannot_be_allowed_to_lack_tensors():
+    with pytest.raises(bitfold.BitfoldError, match="allow_missing is for transformers"):
+        bitfold.from_pretrained(source("flux"), device="cpu", allow_missing="vae.*")

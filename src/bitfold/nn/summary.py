@@ -1,6 +1,7 @@
 """How much of a module is packed, and why the rest is not."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -24,6 +25,15 @@ def reason_to_skip(name: str, owner: nn.Module, weight: Tensor) -> str | None:
     if isinstance(owner, nn.RNNBase) or getattr(owner, "max_norm", None) is not None:
         return "rewritten by its module"
     return None
+
+
+def mark_new(weight: Tensor) -> None:
+    """Notes that a weight came from no checkpoint. It is left unpacked, to be trained."""
+    weight._bitfold_new = True  # type: ignore[attr-defined]
+
+
+def brief(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 @dataclass
@@ -74,7 +84,8 @@ def summarize(module: nn.Module) -> Summary:
                 continue
             summary.held_bytes += size
             elsewhere = None if parameter.is_cpu or parameter.is_cuda else f"on the {parameter.device.type} device"
-            reason = reason_to_skip(name, owner, parameter) or elsewhere or "packing would not make it smaller"
+            new = "newly initialised" if hasattr(parameter, "_bitfold_new") else None
+            reason = new or reason_to_skip(name, owner, parameter) or elsewhere or "packing would not make it smaller"
             summary.skipped.setdefault(reason, {})[name] = size
     return summary
 

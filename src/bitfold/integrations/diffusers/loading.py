@@ -156,6 +156,8 @@ def load(name: str | os.PathLike[str], settings: Settings, load_encoder: LoadEnc
     for option in _UNSUPPORTED:
         if options.pop(option, None) is not None:
             raise ArgumentError(f'Diffusers models take no {option} here. To offload, load them with device="cpu".')
+    if options.pop("allow_missing", None):
+        raise ArgumentError("allow_missing is for transformers models. Load this one yourself, and call compress.")
     legacy_dtype = options.pop("torch_dtype", None)
     if (dtype := options.pop("dtype", None) or legacy_dtype) not in (None, "auto", "bfloat16", torch.bfloat16):
         raise ArgumentError(f"A packed model is bf16, so it cannot be loaded as {dtype}. Leave dtype out.")

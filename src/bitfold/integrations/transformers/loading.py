@@ -11,15 +11,15 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from bitfold import tensor
-from bitfold.checkpoint import Checkpoint, CheckpointError, guard, resolve
+from bitfold.checkpoint import Checkpoint, guard, resolve
 from bitfold.checkpoint.finding import LOCATION_OPTIONS
 from bitfold.errors import ArgumentError, BitfoldError
-from bitfold.integrations.transformers import reading, saving
+from bitfold.integrations.transformers import missing, reading, saving
 from bitfold.integrations.transformers.generation import accelerate_generate
 from bitfold.integrations.transformers.placement import CPU, Placement, too_little_memory
 from bitfold.integrations.transformers.quantizer import Abort, Loader, LoaderConfig
 from bitfold.nn import mixed, mixins, packing
-from bitfold.nn.summary import report
+from bitfold.nn.summary import brief, report
 
 log = logging.getLogger("bitfold")
 
@@ -40,7 +40,8 @@ def from_pretrained(
 
     `exact` and `merge` are as for `compress`. A packed folder's checksums are always checked; `verify` also decodes
     each tensor and checks it against the source's SHA-256. `model_class` overrides the class that the config
-    names. Other arguments are transformers' own, such as `revision`, `device_map` and `max_memory`.
+    names, and `allow_missing` names tensors that the checkpoint may lack. Other arguments are transformers' own, such
+    as `revision`, `device_map` and `max_memory`.
     """
     tensor.choose_layout(layout, CPU, 0, 0)
     for name in _UNSUPPORTED:
@@ -76,7 +77,7 @@ def from_pretrained(
 
 
 def _load(checkpoint: Checkpoint, loader: Loader, remote: dict[str, Any] | None, kwargs: dict[str, Any]) -> Any:
-    kind = kwargs.pop("model_class", None)
+    kind, may_lack = kwargs.pop("model_class", None), missing.patterns(kwargs.pop("allow_missing", None))
     if kind is not None and PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise ArgumentError("model_class must be one model's own class, such as T5EncoderModel, not an Auto class.")
     if isinstance(config := kwargs.pop("config", None), PreTrainedConfig):
@@ -100,12 +101,7 @@ def _load(checkpoint: Checkpoint, loader: Loader, remote: dict[str, Any] | None,
         output_loading_info=True,
         **kwargs,
     )
-    if missing := sorted(info["missing_keys"]):
-        others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise CheckpointError(
-            f"{checkpoint.name} lacks the tensor {missing[0]}{others}, which {kind.__name__} needs. "
-            "Fetch the model again, or check that its config.json belongs to these weights."
-        )
+    missing.admit(model, checkpoint.name, info["missing_keys"], may_lack)
     if checkpoint.packed:  # Damage is found even in tensors that the model ignores.
         for name in loader.unread:
             checkpoint.read(name, verify=loader.verify)
@@ -125,7 +121,7 @@ def _keep_types(model: nn.Module, kept: dict[str, torch.dtype]) -> None:
         log.warning(
             "Not bf16, so neither packed nor changed: %s. They are cast as they are used; "
             "dtype=torch.bfloat16 would round and pack them.",
-            ", ".join(map(repr, list(kept)[:3])) + (f" and {len(kept) - 3} more" if len(kept) > 3 else ""),
+            brief(list(kept)),
         )
 
 
