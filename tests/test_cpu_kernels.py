@@ -16,6 +16,7 @@ from forge import forge
 from samples import to_bits, to_floats
 
 from bitfold import BitfoldError, _lib
+from bitfold.tensor import choose_layout
 
 FORGED = [(_lib.LAYOUT_COMPACT, flags) for flags in (0, 1)] + [(_lib.LAYOUT_FAST, flags) for flags in (0, 1, 2, 3)]
 layouts = pytest.mark.parametrize("layout", packing.LAYOUTS)
@@ -61,6 +62,15 @@ def assert_close(y, x, weights):
     exact = x @ weights.T
     step = np.exp2(np.floor(np.log2(np.maximum(np.abs(exact), 2.0**-126))) - 7)
     assert (np.abs(to_floats(y) - exact) <= step + 2.0**-18 * (np.abs(x) @ np.abs(weights).T)).all()
+
+
+def test_auto_takes_fast_where_compact_is_slow_and_there_is_room(kernels, monkeypatch):
+    def chosen(gpus, free_bytes):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        return choose_layout("auto", torch.device("cpu"), 10**9, free_bytes)
+
+    assert chosen(0, 2 * 10**9) == ("compact" if kernels == "avx512" else "fast")
+    assert chosen(0, 15 * 10**8) == chosen(1, 2 * 10**9) == "compact"
 
 
 @pytest.mark.parametrize(("layout", "flags"), FORGED)

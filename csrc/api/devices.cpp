@@ -89,7 +89,7 @@ bitfold_status bitfold_choose_layout(int32_t device, uint64_t weights, uint64_t 
   return guarded([&] {
     check_pointer("layout", layout);
     check_device(device);
-    *layout = BITFOLD_LAYOUT_COMPACT;
-    if (device != BITFOLD_HOST) *layout = plan::layout(describe_device(device), weights, free_bytes);
+    const bool fast = device == BITFOLD_HOST ? cpu::favours_fast() : plan::favours_fast(describe_device(device));
+    *layout = plan::layout(fast, weights, free_bytes);
   });
 }

@@ -8,6 +8,8 @@ namespace bitfold::cpu {
 
 // "avx512", "avx2", "neon" or "portable".
 const char* kernels_name();
+// Whether `fast` is clearly faster than `compact` with those kernels.
+bool favours_fast();
 
 void unpack(const bitfold_matrix& matrix, i64 first, i64 count, u16* out, int threads);
 // Refuses an id out of range, before it writes anything.

@@ -64,4 +64,7 @@ const PairKernels* pair_kernels() { return choice().pairs; }
 
 const char* kernels_name() { return choice().best.name; }
 
+// Only AVX-512 looks codes up in registers. From memory, decoding `compact` takes longer than reading bf16.
+bool favours_fast() { return std::string_view(kernels_name()) != "avx512"; }
+
 }  // namespace bitfold::cpu

@@ -209,12 +209,15 @@ bitfold_plan grouped(const bitfold_matrix& matrix, i64 groups, i64 count, const 
   return plan;
 }
 
-int layout(const bitfold_device_info& device, u64 weights, u64 free_bytes) {
+bool favours_fast(const bitfold_device_info& device) {
   // Bytes a second for each multiprocessor, beyond which decoding `compact` takes longer than reading `fast`.
   constexpr u64 kDecodeBound = u64(30) * 1000 * 1000 * 1000;
-  const bool clearly_faster = device.bandwidth > kDecodeBound * device.multiprocessors;
+  return device.bandwidth > kDecodeBound * device.multiprocessors;
+}
+
+int layout(bool fast_favoured, u64 weights, u64 free_bytes) {
   const bool fits = weights * 1.51 <= free_bytes * 0.85;  // the rest is for the cache and activations
-  return clearly_faster && fits ? BITFOLD_LAYOUT_FAST : BITFOLD_LAYOUT_COMPACT;
+  return fast_favoured && fits ? BITFOLD_LAYOUT_FAST : BITFOLD_LAYOUT_COMPACT;
 }
 
 }  // namespace bitfold::plan

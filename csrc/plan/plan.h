@@ -18,6 +18,9 @@ inline u32 group_strips(i64 group_rows) {
   return u32(ceil_div<i64>(group_rows, kStripRows)) + (group_rows % kStripRows != 0);
 }
 
-int layout(const bitfold_device_info& device, u64 weights, u64 free_bytes);
+// Whether `fast` is clearly faster than `compact` on this GPU.
+bool favours_fast(const bitfold_device_info& device);
+
+int layout(bool fast_favoured, u64 weights, u64 free_bytes);
 
 }  // namespace bitfold::plan

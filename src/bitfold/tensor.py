@@ -20,6 +20,8 @@ def choose_layout(layout: str, device: torch.device, weights: int, free_bytes: i
         return str(layout)
     if layout != "auto":
         raise ArgumentError(f"There is no layout {layout!r}. Choose 'compact', 'fast' or 'auto'.")
+    if device.type == "cpu" and torch.cuda.device_count():
+        return "compact"  # Such weights are most likely waiting for the GPU, whose memory is short.
     free_bytes = _native.free_bytes(device) if free_bytes is None else free_bytes
     return _lib.LAYOUT_NAMES[_lib.choose_layout(_native.ordinal(device), weights, free_bytes)]
 
