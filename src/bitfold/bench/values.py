@@ -24,7 +24,7 @@ METHOD = (
     "the layout's."
 )
 _ON_GPU = "Products run back to back in a CUDA graph; the median of nine replays."
-_ON_CPU = "On the CPU, engines take turns and each keeps its best of {} batches, with {} threads."
+_ON_CPU = "On the CPU, engines take turns and each keeps its best of {} batches. Threads: {}."
 _CPU_BATCHES = 5
 _LEAST_WEIGHTS = 1 << 16
 
