@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from bitfold.bench import DEFAULT_SOURCE
+from bitfold.cli.options import Device, KvCache
 from bitfold.cli.output import JsonFlag, note, progress
-from bitfold.cli.reporting import HtmlFile, KvCache, KvCacheOption, report
+from bitfold.cli.reporting import HtmlFile, KvCacheOption, report
 from bitfold.errors import ArgumentError
 
 command = typer.Typer(help="Measure speed beside bf16.", rich_markup_mode=None, no_args_is_help=True)
@@ -109,7 +110,7 @@ def values(
     tokens: Tokens = None,
     rows: Annotated[int, typer.Option(min=1, help="The matrix's outputs.")] = 4096,
     cols: Annotated[int, typer.Option(min=1, help="The matrix's inputs.")] = 4096,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.", metavar="NAME")] = "auto",
+    device: Device = "auto",
     source: Source = DEFAULT_SOURCE,
     as_json: JsonFlag = False,
     html: HtmlFile = None,

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from bitfold.cli.options import Layout, Revision
+from bitfold.cli.options import Device, KvCache, Layout, LayoutOption, Revision
 from bitfold.cli.output import JsonFlag, err, progress
-from bitfold.cli.reporting import HtmlFile, KvCache, KvCacheOption, report
+from bitfold.cli.reporting import HtmlFile, KvCacheOption, report
 
 
 def command(
@@ -29,9 +29,9 @@ def command(
     limit: Annotated[int | None, Option(help="Questions in each task, over all its subjects.", metavar="N")] = None,
     fewshot: Annotated[int | None, Option(help="Examples shown before a question.", metavar="N")] = None,
     exact: Annotated[bool, Option("--exact", help="Use exact mode, and fail unless the logits are identical.")] = False,
-    layout: Annotated[Layout, Option(help="compact is smallest, fast takes 12 bits.")] = Layout.auto,
+    layout: LayoutOption = Layout.auto,
     kv_cache: KvCacheOption = KvCache.bf16,
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.", metavar="NAME")] = "auto",
+    device: Device = "auto",
     revision: Revision = None,
     as_json: JsonFlag = False,
     html: HtmlFile = None,

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from bitfold.cli.options import Layout
+from bitfold.cli.options import KvCache, Layout
 from bitfold.cli.output import JsonFlag
-from bitfold.cli.reporting import HtmlFile, KvCache, KvCacheOption, report
+from bitfold.cli.reporting import HtmlFile, KvCacheOption, report
 
 
 def command(

@@ -1,19 +1,13 @@
 """What fit, inspect, eval and doctor share: their output options, and printing."""
 
 from collections.abc import Callable, Mapping
-from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from bitfold.cli.options import KvCache
 from bitfold.cli.output import note, out, print_json
-
-
-class KvCache(str, Enum):
-    bf16 = "bf16"
-    packed = "packed"
-
 
 HtmlFile = Annotated[Path | None, typer.Option("--html", help="Also write a page with plots.", metavar="FILE")]
 KvCacheOption = Annotated[KvCache, typer.Option(help="The packed model's KV cache.", case_sensitive=False)]

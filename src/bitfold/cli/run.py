@@ -3,12 +3,11 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from enum import Enum
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from bitfold.cli.options import Layout, Revision
+from bitfold.cli.options import Device, KvCache, Layout, LayoutOption, Revision
 from bitfold.cli.output import JsonFlag, clean, err, note, print_json, size
 from bitfold.errors import ArgumentError
 
@@ -16,11 +15,6 @@ if TYPE_CHECKING:
     from bitfold.cli.chat import Chat, Reply
 
 _LEAVE = ("/exit", "/quit")
-
-
-class KvCache(str, Enum):
-    bf16 = "bf16"
-    packed = "packed"
 
 
 def _prompts(chat: "Chat") -> Iterator[str]:
@@ -73,8 +67,8 @@ def command(
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.", metavar="N")] = 512,
     exact: Annotated[bool, typer.Option("--exact", help="Give bf16's own outputs, bit for bit. Slower.")] = False,
-    layout: Annotated[Layout, typer.Option(help="compact is smallest, fast takes 12 bits.")] = Layout.auto,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.", metavar="NAME")] = "auto",
+    layout: LayoutOption = Layout.auto,
+    device: Device = "auto",
     kv_cache: Annotated[KvCache, typer.Option(help="Pack the KV cache too, losslessly.")] = KvCache.bf16,
     temperature: Annotated[float, typer.Option(min=0, help="Above 0, sample.", metavar="T")] = 0,
     revision: Revision = None,
