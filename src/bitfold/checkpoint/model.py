@@ -133,6 +133,12 @@ class Checkpoint:
         for name, component in self.components.items():
             yield f"{name}/", component
 
+    def check_unused(self, names: Iterable[str], verify: bool) -> None:
+        """Reads a packed folder's tensors that the model ignores, so that damage is found in them too."""
+        if self.packed:
+            for name in names:
+                self.read(name, verify=verify)
+
     def require_bf16(self) -> None:
         dtypes = Counter(info.dtype for _, part in self.walk() for info in part.tensors.values())
         if "BF16" not in dtypes:

@@ -50,6 +50,11 @@ class Summary:
     def share_packed(self) -> float:
         return self.packed_source_bytes / self.source_bytes if self.source_bytes else 0.0
 
+    @property
+    def layout_to_save(self) -> str:
+        """The layout for any weight that saving has to pack."""
+        return "fast" if self.layouts == {"fast"} else "compact"
+
     def __str__(self) -> str:
         lines = [
             f"Packed {self.share_packed:.1%} of the weights' bytes: "

@@ -22,6 +22,7 @@ from bitfold.checkpoint.guard import is_for_diffusers
 from bitfold.checkpoint.selection import PIPELINE_INDEX, part_at_top
 from bitfold.checkpoint.verifying import variant_of
 from bitfold.errors import ArgumentError, OutOfMemoryError
+from bitfold.integrations.arguments import pop_cast
 from bitfold.integrations.diffusers.models import Settings, fill, load_model, main_dtype
 
 log = logging.getLogger("bitfold")
@@ -158,10 +159,7 @@ def load(name: str | os.PathLike[str], settings: Settings, load_encoder: LoadEnc
             raise ArgumentError(f'Diffusers models take no {option} here. To offload, load them with device="cpu".')
     if options.pop("allow_missing", None):
         raise ArgumentError("allow_missing is for transformers models. Load this one yourself, and call compress.")
-    legacy_dtype = options.pop("torch_dtype", None)
-    if (dtype := options.pop("dtype", None) or legacy_dtype) not in (None, "auto", "bfloat16", torch.bfloat16):
-        raise ArgumentError(f"A packed model is bf16, so it cannot be loaded as {dtype}. Leave dtype out.")
-    settings = replace(settings, cast=dtype not in (None, "auto"))
+    settings = replace(settings, cast=pop_cast(options))
     kind = options.pop("model_class", None)
     options.pop("use_safetensors", None)
     where = {option: options.pop(option) for option in _WHERE if option in options}

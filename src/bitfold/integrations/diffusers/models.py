@@ -140,8 +140,6 @@ def load_model(checkpoint: Checkpoint, kind: Any, settings: Settings, **override
             mixed.cast_when_used(model, name, usual)
     if weights.unread:
         log.warning("%s does not use %d tensors, such as %r.", kind.__name__, len(weights.unread), min(weights.unread))
-    if checkpoint.packed:  # Damage is found even in tensors that the model ignores.
-        for name in weights.unread:
-            checkpoint.read(name, verify=settings.verify)
+    checkpoint.check_unused(weights.unread, settings.verify)
     model.register_to_config(_name_or_path=checkpoint.name)
     return model.eval()

@@ -48,7 +48,7 @@ def after_compress(root: nn.Module) -> None:
 def _save_model(model: Any, path: str | os.PathLike[str]) -> None:
     if any(hasattr(module, "base_layer") for module in model.modules()):
         raise ArgumentError("The model has LoRA adapters. Call fuse_lora() and unload_lora_weights() first.")
-    layout = "fast" if summarize(model).layouts == {"fast"} else "compact"
+    layout = summarize(model).layout_to_save
     saving.save(path, _tensors(model), model.save_config, stem="diffusion_pytorch_model", layout=layout)
 
 

@@ -14,6 +14,7 @@ from bitfold import tensor
 from bitfold.checkpoint import Checkpoint, guard, resolve
 from bitfold.checkpoint.finding import LOCATION_OPTIONS
 from bitfold.errors import ArgumentError, BitfoldError
+from bitfold.integrations.arguments import pop_cast
 from bitfold.integrations.transformers import missing, reading, saving
 from bitfold.integrations.transformers.generation import accelerate_generate
 from bitfold.integrations.transformers.placement import CPU, Placement, too_little_memory
@@ -24,7 +25,6 @@ from bitfold.nn.summary import brief, report
 log = logging.getLogger("bitfold")
 
 _UNSUPPORTED = ("quantization_config", "gguf_file", "state_dict", "tp_plan", "distributed_config", "force_download")
-_BF16 = (torch.bfloat16, "bfloat16")
 
 
 def from_pretrained(
@@ -47,17 +47,15 @@ def from_pretrained(
     for name in _UNSUPPORTED:
         if hf_kwargs.pop(name, None):
             raise ArgumentError(f"bitfold.from_pretrained does not take {name}. Leave it out.")
-    legacy_dtype = hf_kwargs.pop("torch_dtype", None)
-    if (dtype := hf_kwargs.pop("dtype", None) or legacy_dtype) not in (None, "auto", *_BF16):
-        raise ArgumentError(f"A packed model is bf16, so it cannot be loaded as {dtype}. Leave dtype out.")
+    cast = pop_cast(hf_kwargs)
     hub = {name: hf_kwargs.pop(name) for name in LOCATION_OPTIONS if name in hf_kwargs}
     checkpoint = resolve(name_or_path, variant=hf_kwargs.pop("variant", None), **hub)
-    if dtype not in _BF16:
+    if not cast:
         checkpoint.require_bf16()
     placement = Placement.choose(
         checkpoint, device, layout, hf_kwargs.pop("device_map", None), hf_kwargs.pop("max_memory", None)
     )
-    loader = Loader(placement, exact, merge, verify, cast=dtype in _BF16)
+    loader = Loader(placement, exact, merge, verify, cast)
     wants_info = hf_kwargs.pop("output_loading_info", False)
     remote = hub if hf_kwargs.pop("trust_remote_code", None) else None
     try:
@@ -102,9 +100,7 @@ def _load(checkpoint: Checkpoint, loader: Loader, remote: dict[str, Any] | None,
         **kwargs,
     )
     missing.admit(model, checkpoint.name, info["missing_keys"], may_lack)
-    if checkpoint.packed:  # Damage is found even in tensors that the model ignores.
-        for name in loader.unread:
-            checkpoint.read(name, verify=loader.verify)
+    checkpoint.check_unused(loader.unread, loader.verify)
     model.name_or_path = model.config.name_or_path = checkpoint.name
     packing.adopt_layers(model)
     _keep_types(model, loader.kept)

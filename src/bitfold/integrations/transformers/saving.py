@@ -42,7 +42,7 @@ def save_pretrained(model: Any, path: str | os.PathLike[str]) -> None:
             # Its own `save_pretrained` refuses settings that many published models have.
             model.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
 
-    layout = "fast" if summarize(model).layouts == {"fast"} else "compact"
+    layout = summarize(model).layout_to_save
     checkpoint.save(path, _source_tensors(model), write_configs, layout=layout)
 
 
