@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from bitfold.checkpoint import codec
 from bitfold.cli import main
 
 INDEX = "model.safetensors.index.json"
@@ -16,6 +17,17 @@ INDEX = "model.safetensors.index.json"
 
 def matrix(*shape, seed=0):
     return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * 0.02).bfloat16()
+
+
+def break_decoding(monkeypatch):
+    """Flips a bit in whatever a stored pack decodes to."""
+    decode = codec.Pack.decode
+
+    def faulty(self, first, count, out):
+        decode(self, first, count, out)[-1] ^= 0x80
+        return out
+
+    monkeypatch.setattr(codec.Pack, "decode", faulty)
 
 
 def same_bits(a, b):

@@ -13,6 +13,7 @@ import reference
 import torch
 import xxhash
 from checkpoints import (
+    break_decoding,
     cli,
     contents,
     flip_bit,
@@ -25,7 +26,7 @@ from checkpoints import (
 from safetensors.torch import load_file
 
 import bitfold
-from bitfold.checkpoint import CheckpointError, codec, packing, resolve, save, saving, staging, verifying
+from bitfold.checkpoint import CheckpointError, packing, resolve, save, saving, staging, verifying
 
 
 @pytest.fixture
@@ -85,13 +86,7 @@ def test_another_writer_s_file_comes_back_byte_for_byte(tmp_path):
 
 
 def test_packing_checks_its_round_trip(source, tmp_path, monkeypatch):
-    decode = codec.Pack.decode
-
-    def faulty(self, first, count, out):
-        decode(self, first, count, out)[-1] ^= 0x80
-        return out
-
-    monkeypatch.setattr(codec.Pack, "decode", faulty)
+    break_decoding(monkeypatch)
     cli("pack", source, tmp_path / "out").refused("a.weight", "does not decode")
     assert os.listdir(tmp_path) == ["source"]
 

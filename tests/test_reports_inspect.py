@@ -3,10 +3,11 @@ import tracemalloc
 
 import pytest
 import torch
+from checkpoints import break_decoding
 from safetensors.torch import save_file
 
 import bitfold
-from bitfold.checkpoint import codec, packing, resolve
+from bitfold.checkpoint import packing, resolve
 from bitfold.cli import main
 from bitfold.reports import kinds
 
@@ -51,13 +52,7 @@ def test_sizes_are_those_of_the_packed_folder(model, tmp_path):
 
 
 def test_a_wrong_bit_fails_the_command(model, monkeypatch, capsys):
-    decode = codec.Pack.decode
-
-    def faulty(self, first, count, out):
-        decode(self, first, count, out)[-1] ^= 0x80
-        return out
-
-    monkeypatch.setattr(codec.Pack, "decode", faulty)
+    break_decoding(monkeypatch)
     with pytest.raises(SystemExit, match="1"):
         main(["inspect", str(model), "--json"])
     assert json.loads(capsys.readouterr().out)["models"][0]["lossless"] is False

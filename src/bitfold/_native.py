@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,6 +76,11 @@ def pack(weights: Tensor, layout: int) -> tuple[Tensor, Header]:
 
 def validate(blob: Tensor) -> Header:
     return Header.of(_lib.validate(blob.data_ptr(), blob.numel()))
+
+
+@cache
+def has_kernels(gpu: int) -> bool:
+    return gpu < _lib.device_count() and bool(_lib.get_device_info(gpu).supported)
 
 
 def _container_room() -> int:

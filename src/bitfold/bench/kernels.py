@@ -77,12 +77,15 @@ def check_product(engine: str, y: Tensor, expected: Tensor) -> None:
         raise BitfoldError(f"{engine} gave a wrong product at {len(y)} tokens, so its time would mean nothing.")
 
 
+def route_and_bits(packed: PackedTensor, tokens: int) -> dict[str, Any]:
+    plan = ops.plan(packed.blob, packed._store.header, tokens)[0]
+    return {"route": _lib.ROUTE_NAMES[plan.route], "bits": round(8 * packed.nbytes / packed.numel(), 3)}
+
+
 def _ours(packs: Sequence[PackedTensor], x: Tensor, route: str, overlap: bool) -> dict[str, Any]:
     with ops.forced(route, overlap=overlap):
-        plan = ops.plan(packs[0].blob, packs[0]._store.header, len(x))[0]
         microseconds = time_products([partial(linear, packed=packed) for packed in packs], x)
-    bits = 8 * packs[0].nbytes / packs[0].numel()
-    return {"microseconds": microseconds, "route": _lib.ROUTE_NAMES[plan.route], "bits": round(bits, 3)}
+        return {"microseconds": microseconds} | route_and_bits(packs[0], len(x))
 
 
 def _product_rows(

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bitfold import _lib, ops
+from bitfold import _lib
 from bitfold.bench import DEFAULT_SOURCE, host_timing, kernels, peers, timing
 from bitfold.bench.hard_weights import KINDS, harden
 from bitfold.bench.weights import WeightPool
@@ -48,8 +48,7 @@ def _rows(weight: Tensor, copies: int, tokens: Sequence[int]) -> Iterator[dict[s
             yield {
                 "tokens": count,
                 "engine": layout,
-                "route": _lib.ROUTE_NAMES[ops.plan(packed.blob, packed._store.header, count)[0].route],
-                "bits": round(8 * packed.nbytes / packed.numel(), 3),
+                **kernels.route_and_bits(packed, count),
                 "microseconds": round(times[layout], 2),
                 "speedup": round(times["bf16"] / times[layout], 3),
             }

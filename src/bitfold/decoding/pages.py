@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -24,14 +23,9 @@ def obstacle(keys: Tensor, values: Tensor) -> str | None:
         return "their keys and values differ in shape"
     if keys.shape[-1] not in HEAD_SIZES:
         return f"their head size is {keys.shape[-1]}, not 64, 128 or 256"
-    if not (keys.is_cpu or (keys.is_cuda and has_kernels(keys.get_device()))):
+    if not (keys.is_cpu or (keys.is_cuda and _native.has_kernels(keys.get_device()))):
         return f"Bitfold has no kernels for {keys.device}"
     return None
-
-
-@cache
-def has_kernels(gpu: int) -> bool:
-    return gpu < _lib.device_count() and bool(_lib.get_device_info(gpu).supported)
 
 
 def _states(states: Tensor) -> _lib.KvStates:

@@ -10,7 +10,7 @@ from transformers import DynamicCache, PreTrainedConfig
 
 from bitfold.decoding.pages import obstacle
 from bitfold.errors import ArgumentError
-from bitfold.nn.cache_layers import ORDINARY, PagedLayer
+from bitfold.nn.cache_layers import ORDINARY, PagedLayer, window_of
 
 _log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class PackedCache(PagedCache):
     def reset(self) -> None:
         for index, layer in enumerate(self.layers):
             if isinstance(layer, PagedLayer) or type(layer) in ORDINARY:
-                window = getattr(layer, "sliding_window", 0)
+                window = window_of(layer)
                 self.layers[index] = ORDINARY[1](sliding_window=window) if window else ORDINARY[0]()
             else:
                 layer.reset()

@@ -19,7 +19,7 @@ _WORKSPACE_BYTES = 512 << 20
 
 
 def _supported(index: int) -> bool:
-    return index < min(torch.cuda.device_count(), _lib.device_count()) and bool(_lib.get_device_info(index).supported)
+    return index < torch.cuda.device_count() and _native.has_kernels(index)
 
 
 def usable_device(device: Any) -> torch.device:

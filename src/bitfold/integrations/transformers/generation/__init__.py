@@ -33,7 +33,7 @@ def _members(base: Any) -> dict[str, Any]:
     @wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         """A cache cannot know whether its model must give bf16's bits, so it fuses attention only when told."""
-        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        cache = kwargs.get(checks.cache_key(kwargs))
         if not isinstance(cache, PackedCache) or not checks.may_fuse(self):
             return base.forward(self, *args, **kwargs)
         cache._fused = True

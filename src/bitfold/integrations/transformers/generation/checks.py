@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationMixin
 
-from bitfold.decoding.pages import has_kernels
+from bitfold._native import has_kernels
 from bitfold.integrations.transformers.generation import lean
 from bitfold.nn.cache import PackedCache
 from bitfold.nn.cache_layers import ORDINARY, PagedLayer, window_of
