@@ -101,7 +101,7 @@ def evaluate(
     work = _Work(tokenizer, windows, step, prompts, max_new_tokens, loaded_tasks, fewshot, progress)
 
     # Packed goes first: whatever stops it then does so before the long wait.
-    model = bitfold.from_pretrained(name_or_path, device=device, layout=layout, exact=exact, revision=revision)
+    model = bitfold.from_pretrained(baseline.checkpoint, device=device, layout=layout, exact=exact)
     where, layouts = model.device, sorted(summarize(model).layouts - {"plain"})
     new_cache = (lambda: bitfold.PackedCache(config)) if packed_cache else lambda: None
     packed = _run("packed", model, work, new_cache, None)
