@@ -224,10 +224,6 @@ def cuda_version() -> int:
     return library().bitfold_cuda_version()
 
 
-def driver_version() -> int:
-    return library().bitfold_driver_version()
-
-
 def device_count() -> int:
     return library().bitfold_device_count()
 

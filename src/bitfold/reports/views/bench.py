@@ -9,7 +9,7 @@ from bitfold.reports.document import Bars, Block, Document, Lines, Series, Table
 Row = Mapping[str, Any]
 
 _OURS = ("compact", "fast", "compact, packed cache", "fast, packed cache", "packed pages")
-_AXES = ("tokens", "context", "prompt_tokens", "batch", "sequences")
+_AXES = ("tokens", "sequences")
 
 
 def document(result: Mapping[str, Any]) -> Document:
@@ -25,8 +25,7 @@ def document(result: Mapping[str, Any]) -> Document:
 def speed_plot(result: Mapping[str, Any], model: str, product: str = "layer") -> Lines:
     """A kernels benchmark's speed against tokens, for each engine."""
     rows = [row for row in result["rows"] if (row["model"], row["product"]) == (model, product)]
-    machine = result.get("machine") or {}
-    where = machine.get("gpu") or machine.get("device")
+    where = (result.get("machine") or {}).get("gpu")
     title = f"{model}, {product}" + (f", on {where}" if where else "")
     series = [each for each in _series(rows, "tokens", "speedup") if not each.label.endswith("-no-pdl")]
     return Lines(title, "tokens", "speed relative to bf16", series, doubling=True)
@@ -109,14 +108,14 @@ def _other_plots(rows: list[Row]) -> Iterator[Lines]:
     counts.sort(key=lambda key: -len(_distinct(rows, key)))
     if not counts:
         return
-    settings = [key for key in ("model", "product", "shape") if all(key in row for row in rows)] + counts[1:]
+    settings = [key for key in ("model", "product") if all(key in row for row in rows)] + counts[1:]
     groups: dict[str, list[Row]] = {}
     for row in rows:
         engine = row["engine"] + ", packed cache" * (row.get("kv_cache") == "packed")
         groups.setdefault(", ".join(f"{key} {row[key]}" for key in settings), []).append({**row, "engine": engine})
     for title, group in groups.items():
         series = _series(group, counts[0], "speedup")
-        yield Lines(title or "Speed", counts[0].replace("_", " "), "speed relative to bf16", series, doubling=True)
+        yield Lines(title or "Speed", counts[0], "speed relative to bf16", series, doubling=True)
 
 
 def _cell(value: object) -> str:
