@@ -103,7 +103,9 @@ def test_one_hot_rows_read_every_finite_weight_exactly(layout):
     for kind in samples.FINITE:
         weight, matrix = packed(kind, 608, 800, layout)
         assert matrix.layout == _lib.LAYOUTS[layout], kind
-        for route, block_tokens in itertools.product(routes(), (8, 64)):
+        for route, block_tokens in itertools.product(routes(), (8, 64, 256)):
+            if route == _lib.ROUTE_MMA and block_tokens > 64:
+                continue
             y = product(matrix, ones, _lib.Options(route, block_tokens=block_tokens))
             assert torch.equal(bits(y + 0), bits(weight.T + 0)), (kind, route)  # a sum cannot keep the sign of a zero
 
@@ -117,6 +119,27 @@ def test_planned_products_of_any_shape(layout):
             x = inputs(tokens, cols, shift)
             y = product(matrix, x, _lib.Options(), bias, margin=2 + shift)
             assert_close(y, x, weight, bias, (rows, cols, tokens, shift))
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (5001, 16), (8, 17000), (19, 4099), (1234, 1040), (9000, 72)])
+def test_plain_packs_multiply_at_any_length_and_alignment(shape):
+    weight, matrix = packed("finite_bits", *shape, "compact")
+    assert matrix.layout == _lib.LAYOUT_PLAIN
+    bias = random(shape[0])
+    for tokens, shift in [(1, 0), (8, 1), (9, 0), (33, 0), (70, 3), (2200, 0)]:
+        x = inputs(tokens, shape[1], shift)
+        y = product(matrix, x, _lib.Options(), bias, margin=2 + shift)
+        assert_close(y, x, weight, bias, (tokens, shift))
+        assert_close(bitfold.linear(x, matrix.owner, bias), x, weight, bias, (tokens, shift))
+
+
+def test_a_long_input_does_not_copy_a_plain_pack():
+    weight, matrix = packed("finite_bits", 8192, 1040, "compact")
+    x = random(100, 1040)
+    bitfold.linear(x, matrix.owner)  # cuBLAS takes its workspace
+    torch.cuda.reset_peak_memory_stats()
+    bitfold.linear(x, matrix.owner)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < weight.nbytes / 4
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -161,11 +184,19 @@ def test_overlapped_products_see_each_others_results(layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    ("groups", "rows", "cols", "tokens", "repeat"),
-    [(16, 96, 768, 1, 4), (16, 96, 768, 33, 4), (5, 77, 300, 9, 2), (3, 64, 512, 700, 3), (4, 3, 5, 6, 1)],
+    ("kind", "groups", "rows", "cols", "tokens", "repeat"),
+    [
+        ("normal", 16, 96, 768, 1, 4),
+        ("normal", 16, 96, 768, 33, 4),
+        ("normal", 5, 77, 300, 9, 2),
+        ("normal", 3, 64, 512, 700, 3),
+        ("normal", 4, 3, 5, 6, 1),
+        ("dead_rows_and_columns", 16, 96, 800, 33, 4),
+        ("finite_bits", 5, 77, 264, 9, 2),
+    ],
 )
-def test_grouped_products(layout, groups, rows, cols, tokens, repeat):
-    weight, matrix = packed("normal", groups * rows, cols, layout)
+def test_grouped_products(layout, kind, groups, rows, cols, tokens, repeat):
+    weight, matrix = packed(kind, groups * rows, cols, layout)
     x, bias, count = inputs(tokens, cols), random(groups, rows), tokens * repeat
     ids = torch.randint(-1, groups + 1, (count,), generator=torch.Generator().manual_seed(1)).cuda()
     y, context = poisoned(count + 1, rows), _native.context(matrix.device)

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from reference import COLUMN_SHIFTS
 
 from bitfold import _lib
 from bitfold.errors import ArgumentError
@@ -21,11 +22,16 @@ H100, A100, RTX4090, B200 = (
 GPUS = {"H100": H100, "H100 slice": gpu(90, 16, 227, 400), "A100": A100, "RTX 4090": RTX4090, "B200": B200}
 SHAPES = [(16, 32), (50257, 96), (960, 2560), (4096, 4096), (4304, 3420), (24576, 4096), (248320, 5120), (17, 10**6)]
 TOKENS = [1, 3, 8, 9, 17, 33, 64, 65, 128, 300, 513, 8192]
-PACKS = [(_lib.LAYOUT_COMPACT, 384), (_lib.LAYOUT_COMPACT, 512), (_lib.LAYOUT_FAST, 0), (_lib.LAYOUT_FAST, 120)]
+PACKS = [  # layout, flags and largest side
+    (_lib.LAYOUT_COMPACT, 0, 384),
+    (_lib.LAYOUT_COMPACT, COLUMN_SHIFTS, 512),
+    (_lib.LAYOUT_FAST, 0, 0),
+    (_lib.LAYOUT_FAST, COLUMN_SHIFTS, 120),
+]
 
 
 def plan(device, shape, tokens, pack=PACKS[0], **options):
-    matrix = _lib.Matrix(None, 0, *shape, 0, pack[0], 0, pack[1])
+    matrix = _lib.Matrix(None, 0, *shape, 0, *pack)
     return _lib.plan_product_for(device, matrix, tokens, _lib.Options(**options))
 
 
@@ -55,6 +61,24 @@ def test_only_long_inputs_unpack_and_in_bounded_slices(name):
         rows = plan(GPUS[name], shape, 8192, pack, route=_lib.ROUTE_UNPACK, flags=_lib.ALLOW_UNPACK).slice_rows
         assert 0 < rows <= shape[0] and rows * shape[1] * 2 <= 256 << 20
     assert plan(GPUS[name], (24576, 4096), 8192, flags=_lib.ALLOW_UNPACK).route == _lib.ROUTE_UNPACK
+
+
+@pytest.mark.parametrize(("layout", "usual"), [(_lib.LAYOUT_COMPACT, 11), (_lib.LAYOUT_FAST, 12)])
+def test_packs_that_decode_slowly_unpack_at_fewer_tokens(layout, usual):
+    def first_to_unpack(flags, bits):
+        matrix = _lib.Matrix(None, 4096 * 4096 * bits // 8, 4096, 4096, 0, layout, flags, 100)
+        options = _lib.Options(flags=_lib.ALLOW_UNPACK)
+        routes = {n: _lib.plan_product_for(H100, matrix, n, options).route for n in range(64, 8192, 64)}
+        return min(n for n, route in routes.items() if route == _lib.ROUTE_UNPACK)
+
+    assert first_to_unpack(0, usual) > first_to_unpack(COLUMN_SHIFTS, usual) > first_to_unpack(0, 16) > 256
+
+
+def test_a_plain_pack_of_few_long_rows_goes_to_a_blas_if_there_is_one():
+    plain = _lib.LAYOUT_PLAIN, 0, 0
+    assert plan(H100, (8, 65536), 1, plain, flags=_lib.ALLOW_UNPACK).route == _lib.ROUTE_UNPACK
+    assert plan(H100, (8, 65536), 1, plain).route == _lib.ROUTE_PLAIN
+    assert plan(H100, (8, 4096), 1, plain, flags=_lib.ALLOW_UNPACK).route == _lib.ROUTE_PLAIN
 
 
 @pytest.mark.parametrize("shape", [(6144, 4096), (4096, 4096), (4096, 12288), (1024, 28672)])

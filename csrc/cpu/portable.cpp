@@ -29,7 +29,11 @@ void decode_lanes(const Tile& tile, u16* out, i64 stride) {
         memcpy(plane.nibbles, bytes + kLowPlaneBytes + lane * sizeof(plane.nibbles), sizeof(plane.nibbles));
       }
       u32 pairs[kPairs];
-      decoder.decode(step, plane, RareParts{tile.side, tile.column_shifts}, pairs);
+      if (decoder.ordinary()) {
+        decoder.decode(step, plane, Ordinary{}, pairs);
+      } else {
+        decoder.decode(step, plane, RareParts{tile.side, tile.column_shifts}, pairs);
+      }
       BITFOLD_UNROLLED
       for (int p = 0; p < kPairs; ++p) {
         store(out + pair_row(lane, p) * stride + step * kStepCols + pair_col(lane, p), pairs[p]);

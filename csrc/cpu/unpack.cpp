@@ -32,10 +32,6 @@ void prefer_huge_pages([[maybe_unused]] u16* out, [[maybe_unused]] i64 count) {
 #endif
 }
 
-const u16* plain_row(const bitfold_matrix& matrix, i64 row) {
-  return static_cast<const u16*>(matrix.data) + sizeof(Header) / sizeof(u16) + row * matrix.cols;
-}
-
 // A tile decoded aside, for callers that want only part of it.
 class TileCopy {
  public:

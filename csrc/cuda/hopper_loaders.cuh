@@ -65,7 +65,8 @@ __device__ __forceinline__ void load_planes(const CUtensorMap& map, const DenseJ
   });
 }
 
-// Lane i serves decoding warp i. Its notes are the side's offset and words, and the tile's steps and first column.
+// Lane i serves decoding warp i. Its notes are the side's offset and words, and the tile's steps.
+// A raw side is too large for a slot, so all but its first step goes only as far as L2.
 template <int kLayout>
 class SideLoader {
  public:
@@ -79,14 +80,19 @@ class SideLoader {
 #pragma unroll 1
     for (; units > 0; units--) {
       const u32 slot = ring.data() + lane_index() * slot_bytes, words = to_ - from_;
-      const bool nothing = words == 0 || words == raw_side_words(kLayout, steps_);
-      const u32 bytes = nothing ? 0 : round_up<u32>((words + from_ % 4) * 4, 16);
+      const bool raw = words == raw_side_words(kLayout, steps_);
+      const u32* side = pack_.sides + (from_ & ~3u);
+      const auto bytes_of = [&](u32 count) { return round_up<u32>((count + from_ % 4) * 4, 16); };
+      const u32 side_bytes = words ? bytes_of(raw ? raw_side_words(kLayout, 1) : words) : 0;
+      const u32 shift_bytes = pack_.flags & kColumnShifts ? steps_ * kStepCols : 0;
       ring.wait_drained();
       fence_copy_engine();
       store_shared_x4(slot, row_bytes_);
-      store_shared_x4(slot + kStripRows, {from_, words, steps_, first_col_});
-      barrier_arrive_expecting(ring.filled(), bytes);
-      if (!nothing) copy_run(slot + plan::kSlotSide, pack_.sides + (from_ & ~3u), bytes, ring.filled());
+      store_shared_x4(slot + kStripRows, {from_, words, steps_, 0});
+      barrier_arrive_expecting(ring.filled(), side_bytes + shift_bytes);
+      if (words) copy_run(slot + plan::kSlotSide, side, side_bytes, ring.filled());
+      if (words && raw) prefetch_bulk(side, bytes_of(words));
+      if (shift_bytes) copy_run(slot + pack_.slot_shifts, pack_.column_shifts + first_col_, shift_bytes, ring.filled());
       ring.advance();
       look_up();
     }

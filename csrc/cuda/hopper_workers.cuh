@@ -13,14 +13,31 @@ namespace bitfold::cuda {
 template <int kTokens>
 using Sums = std::conditional_t<kTokens <= plan::kNarrowTokens, MmaSums<kTokens>, WgmmaSums<kTokens>>;
 
+template <int kTokens>
 struct RareFromNotes {
   const PackView& pack;
   u32 slot;
 
-  __device__ __forceinline__ const u32* raw_side() const { return pack.sides + load_shared(slot + kStripRows); }
-  __device__ __forceinline__ const u8* column_shifts() const {
-    return pack.column_shifts + load_shared(slot + kStripRows + 12);
+  // wgmma keeps warps in step, so none hides another's load from L2. Each lane then copies its next words into the
+  // slot, over those it has just read. The narrow kernels would pay for such copies at every proxy fence.
+  template <int kWords>
+  __device__ __forceinline__ void read_raw(int step, int steps, u32 lane, u32 (&words)[kWords]) const {
+    const u32 from = load_shared(slot + kStripRows);
+    if constexpr (kTokens <= plan::kNarrowTokens) {
+      read_raw_step(pack.sides + from, step, lane, words);
+    } else {
+      const u32 mine = side_in_slot(slot, from) + lane * kWords * 4;
+      const u32* next = pack.sides + from + ((step + 1) * kLanes + lane) * kWords;
+      wait_for_copies();
+#pragma unroll
+      for (int i = 0; i < kWords; i++) words[i] = load_shared(mine + 4 * i);
+#pragma unroll
+      for (int i = 0; i < kWords; i++) copy_word_async(mine + 4 * i, next + i, step + 1 < steps);
+      commit_copies();
+    }
   }
+
+  __device__ __forceinline__ u32 column_shifts() const { return opaque(slot) + pack.slot_shifts; }
 };
 
 // Where a lane finds its planes in a stage.
@@ -49,8 +66,8 @@ class InTurn {
   __device__ __forceinline__ InTurn(Ring& stages, StagePlanes<kLayout> planes, u32 team)
       : product(team), stages_(stages), planes_(planes) {}
 
-  __device__ __forceinline__ void run_stage(TileDecoder<kLayout, SharedMemory>& tile, const RareFromNotes& rare,
-                                            int step) {
+  template <class Rare>
+  __device__ __forceinline__ void run_stage(TileDecoder<kLayout, SharedMemory>& tile, const Rare& rare, int step) {
     stages_.wait_filled();
     const u32 stage = stages_.data();
 #pragma unroll
@@ -90,7 +107,8 @@ class Interleaved {
   __device__ __forceinline__ Interleaved(Ring& stages, StagePlanes<BITFOLD_LAYOUT_COMPACT> planes, u32 team)
       : product(team), stages_(stages), planes_(planes), stage_(stages.data()) {}
 
-  __device__ __forceinline__ void run_stage(Decoder& tile, const RareFromNotes& rare, int step) {
+  template <class Rare>
+  __device__ __forceinline__ void run_stage(Decoder& tile, const Rare& rare, int step) {
     stages_.wait_filled();
     tile.decode_exponents(step, rare, exponents_[0], [&](int round) { multiply(round, 1, true); });
     stage_ = stages_.data();

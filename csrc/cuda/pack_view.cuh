@@ -3,6 +3,7 @@
 
 #include "cuda/ptx.cuh"
 #include "format/fragment.h"
+#include "plan/shared_layout.h"
 
 namespace bitfold::cuda {
 
@@ -12,9 +13,11 @@ struct PackView {
   const u8 *row_bytes, *column_shifts, *planes;
   u32 strips, steps, tiles, flags;
   u32 offsets_after_rows;  // in words
+  u32 slot_shifts;         // where a slot has its column shifts
 
   PackView() = default;
-  explicit PackView(const bitfold_matrix& matrix) : flags(matrix.flags) {
+  explicit PackView(const bitfold_matrix& matrix)
+      : flags(matrix.flags), slot_shifts(plan::slot_bytes(matrix) - kTileCols) {
     const Geometry geometry(matrix);
     const u8* data = static_cast<const u8*>(matrix.data);
     table = reinterpret_cast<const u32*>(data + geometry.table);
@@ -47,11 +50,15 @@ __device__ __forceinline__ Located locate(const PackView& pack, TileId id) {
           id.strip < pack.strips ? steps : 0};
 }
 
+// Sides are copied in whole runs of 16 bytes. `from` is the side's offset in the pack.
+__device__ __forceinline__ u32 side_in_slot(u32 slot, u32 from) { return slot + plan::kSlotSide + from % 4 * 4; }
+
 struct SharedMemory {
   using Address = u32;
   u32 lane_table;
 
   __device__ __forceinline__ static u32 byte(u32 at) { return load_shared_u8(at); }
+  __device__ __forceinline__ static u32 two_bytes(u32 at) { return load_shared_u16(at); }
   __device__ __forceinline__ static u32 word(u32 at) { return load_shared(at); }
 
   // In place: from C++ the compiler makes two more moves.
@@ -67,6 +74,24 @@ struct SharedMemory {
   __device__ __forceinline__ u32 entry(u32 window) const {
     const u32 index_on_top = __float_as_uint(__uint2float_rz(window)) << 6;
     return load_shared(__dp4a(index_on_top, u32(kLanes * 4) << 24, lane_table));
+  }
+
+  // Each lane looks at one patch, and a vote on each bit of the patches' lane numbers tells it which are its own.
+  template <class Use>
+  __device__ __forceinline__ static u32 deal_patches(u32 at, u32 end, u32 limit, u32 lane, Use&& use) {
+    const u32 seen = at + 4 * lane < end ? load_shared(at + 4 * lane) : ~0u;
+    const u32 due = __ballot_sync(kWholeWarp, seen < limit);
+    u32 mine = due;
+#pragma unroll
+    for (u32 bit = 1; bit < kLanes; bit *= 2) {
+      const u32 set = __ballot_sync(kWholeWarp, seen & bit << 8);
+      mine &= lane & bit ? set : ~set;
+    }
+    do {
+      use(__shfl_sync(kWholeWarp, seen, 31 - __clz(mine & -mine)), mine != 0);
+      mine &= mine - 1;
+    } while (__any_sync(kWholeWarp, mine));
+    return __popc(due);
   }
 };
 

@@ -1,4 +1,4 @@
-// Packs in the plain layout. They are tiny or very narrow, so these kernels are simple rather than fast.
+// Packs in the plain layout.
 #pragma once
 
 #include "format/operands.h"

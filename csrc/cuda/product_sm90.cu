@@ -30,10 +30,17 @@ __device__ __forceinline__ void decode_and_multiply(const Parameters& p, const D
       slots.wait_filled();
       const u32 slot = slots.data() + decoder * p.layout.slot;
       const uint4 notes = load_shared_x4(slot + kStripRows);
-      tile.open(slot + plan::kSlotSide + notes.x % 4 * 4, notes.y, notes.z, load_shared_u16(slot + lane / 4 * 2));
-      const RareFromNotes rare{p.pack, slot};
+      tile.open(side_in_slot(slot, notes.x), notes.y, notes.z, load_shared_u16(slot + lane / 4 * 2));
+      const auto run_tile = [&](const auto& rare) {
 #pragma unroll 1
-      for (int step = 0; step < kTileSteps; step += 2) worker.run_stage(tile, rare, step);
+        for (int step = 0; step < kTileSteps; step += 2) worker.run_stage(tile, rare, step);
+      };
+      // Four warps must issue the very same wgmma.
+      if (kTokens <= plan::kNarrowTokens ? tile.ordinary() : in_all_four_warps(tile.ordinary(), 4 + decoder / 4)) {
+        run_tile(Ordinary{});
+      } else {
+        run_tile(RareFromNotes<kTokens>{p.pack, slot});
+      }
       barrier_arrive_warp(slots.drained());
       slots.advance();
     }

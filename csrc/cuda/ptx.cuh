@@ -103,14 +103,15 @@ __device__ __forceinline__ void stream_in(u32 (&v)[2], const void* from, bool wa
                : "l"(from), "r"(u32(wanted)));
 }
 
+__device__ __forceinline__ void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 // Asks L2 for a run of bytes, both multiples of 16. The whole warp calls it with the same arguments.
 __device__ __forceinline__ void prefetch_run(const u8* from, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; @p cp.async.bulk.prefetch.L2.global [%0], %1;}" ::"l"(from),
                "r"(bytes));
 #else
-  for (u32 at = lane_index() * 128; at < bytes; at += 32 * 128)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at));
+  for (u32 at = lane_index() * 128; at < bytes; at += 32 * 128) prefetch_line(from + at);
 #endif
 }
 

@@ -51,11 +51,25 @@ __device__ __forceinline__ void copy_run(u32 to, const void* from, u32 bytes, u3
                : "memory");
 }
 
+// Asks L2 for such a run.
+__device__ __forceinline__ void prefetch_bulk(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 // True in one lane of the warp.
 __device__ __forceinline__ bool elect() {
   u32 chosen;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
   return chosen;
+}
+
+// Whether `mine` holds throughout the four warps that meet at this barrier.
+__device__ __forceinline__ bool in_all_four_warps(bool mine, u32 barrier) {
+  u32 all;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.and.pred p, %2, 128, p; selp.u32 %0, 1, 0, p;}"
+               : "=r"(all)
+               : "r"(u32(mine)), "r"(barrier));
+  return all;
 }
 
 // The cluster's barrier, of all its threads that have not exited.

@@ -38,23 +38,29 @@ class TileReader {
     wait_for_copies();
     __syncwarp();
     const Fetched tile = fetched_;
-    decoder_.open(slot_ + plan::kSlotSide + tile.from % 4 * 4, tile.words, tile.steps,
+    decoder_.open(side_in_slot(slot_, tile.from), tile.words, tile.steps,
                   load_shared_u16(slot_ + lane_index() / 4 * 2));
     const uint2 offsets = load_shared_x2(slot_ + kStripRows);
     slot_ = both_slots_ - slot_;
     fetch(offsets, third, 0);
 
-    const Rare rare{pack_, tile.from, tile.first_step};
+    const auto run_tile = [&](const auto& rare) {
 #pragma unroll 1
-    for (int step = 0; step < kTileSteps; step += 2) {
-      decoder_.decode(step, planes_[0], rare, pairs_[0]);
-      const LanePlane second = planes_[1];
-      const bool last = step + 2 == kTileSteps;
-      load_planes(last ? fetched_.first_step : tile.first_step + step + 2,
-                  last ? fetched_.steps : tile.steps - step - 2);
-      use(step / 2, 0, pairs_[0]);
-      decoder_.decode(step + 1, second, rare, pairs_[1]);
-      use(step / 2, 1, pairs_[1]);
+      for (int step = 0; step < kTileSteps; step += 2) {
+        decoder_.decode(step, planes_[0], rare, pairs_[0]);
+        const LanePlane second = planes_[1];
+        const bool last = step + 2 == kTileSteps;
+        load_planes(last ? fetched_.first_step : tile.first_step + step + 2,
+                    last ? fetched_.steps : tile.steps - step - 2);
+        use(step / 2, 0, pairs_[0]);
+        decoder_.decode(step + 1, second, rare, pairs_[1]);
+        use(step / 2, 1, pairs_[1]);
+      }
+    };
+    if (decoder_.ordinary()) {
+      run_tile(Ordinary{});
+    } else {
+      run_tile(Rare{pack_, tile.from, slot_, both_slots_});
     }
   }
 
@@ -68,23 +74,25 @@ class TileReader {
 
   struct Rare {
     const PackView& pack;
-    u32 from, first_step;
+    u32 from, next_slot, both_slots;
 
-    __device__ __forceinline__ const u32* raw_side() const { return pack.sides + opaque(from); }
-    __device__ __forceinline__ const u8* column_shifts() const {
-      return pack.column_shifts + opaque(first_step) % pack.steps * kStepCols;
+    template <int kWords>
+    __device__ __forceinline__ void read_raw(int step, int, u32 lane, u32 (&words)[kWords]) const {
+      read_raw_step(pack.sides + opaque(from), step, lane, words);
     }
+    __device__ __forceinline__ u32 column_shifts() const { return both_slots - opaque(next_slot) + pack.slot_shifts; }
   };
 
-  // Starts copying the next tile's row bytes and side to the slot, with the offsets of the one after it, and its planes
-  // from step `loaded` on to L2.
+  // Starts copying the next tile's row bytes, side and column shifts to the slot, with the offsets of the one after it.
+  // Its planes from step `loaded` on go to L2, as does a raw side.
   __device__ __forceinline__ void fetch(uint2 offsets, TileId after, int loaded) {
     const Located tile = next_;
     const u32 lane = lane_index(), from = tile.steps > 0 ? offsets.x : 0, words = tile.steps > 0 ? offsets.y - from : 0;
     fetched_ = {tile.first_step, from, words, tile.steps};
     next_ = locate(pack_, after);
 
-    const int end = words == raw_side_words(kLayout, tile.steps) ? 0 : (words + from % 4) * 4 - lane * 16;
+    const bool raw = words == raw_side_words(kLayout, tile.steps);
+    const int end = raw ? 0 : (words + from % 4) * 4 - lane * 16;
     const u32* source = pack_.sides + ((from & ~3u) + lane * 4);
     const u32 to = slot_ + plan::kSlotSide + lane * 16;
     copy_async_below<0>(to, source, end);
@@ -98,9 +106,20 @@ class TileReader {
     const u32 word = lane < 4 ? tile.strip * 4 : pack_.offsets_after_rows + next_.number - 4;
     copy_word_async(slot_ + lane * 4, reinterpret_cast<const u32*>(pack_.row_bytes) + (word + lane),
                     lane < 6 && (lane < 4 ? tile.steps : next_.steps) > 0);
+    if (__builtin_expect(raw || pack_.flags & kColumnShifts, 0)) fetch_rare(tile, raw, from, words);
     commit_copies();
     if (kPrefetch && tile.steps > loaded) {
       prefetch_run(pack_.planes + u64(tile.first_step + loaded) * kStepBytes, (tile.steps - loaded) * kStepBytes);
+    }
+  }
+
+  __device__ __forceinline__ void fetch_rare(const Located& tile, bool raw, u32 from, u32 words) const {
+    const u32 lane = opaque(lane_index());
+    if (raw && lane * 32 < words) prefetch_line(pack_.sides + from + lane * 32);
+    if (pack_.flags & kColumnShifts) {
+      const u32 col = (tile.number - tile.strip * pack_.tiles) * kTileCols + lane * 16;
+      copy_async_below<0>(slot_ + pack_.slot_shifts + lane * 16, pack_.column_shifts + col,
+                          tile.steps * kStepCols - lane * 16);
     }
   }
 

@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kWarps * 32, 2) decode_rows(const __grid_const
 template <class Rows>
 void launch_rows(const bitfold_matrix& matrix, const Rows& rows, u16* out, void* stream) {
   const PackView pack(matrix);
-  const u32 slot = plan::slot_bytes(matrix.max_side), wanted = ceil_div(rows.pieces() * pack.tiles, kWarps);
+  const u32 slot = plan::slot_bytes(matrix), wanted = ceil_div(rows.pieces() * pack.tiles, kWarps);
   const u32 blocks = std::min<u32>(wanted, 2 * device_info(matrix.device).multiprocessors);
   const u32 shared = plan::table_bytes(matrix.layout) + kWarps * (kStageBytes + 2 * slot) + plan::kOverrunBytes;
   launch(matrix.layout == BITFOLD_LAYOUT_COMPACT ? decode_rows<BITFOLD_LAYOUT_COMPACT, Rows>

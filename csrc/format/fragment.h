@@ -26,12 +26,14 @@ BITFOLD_HD void fast_pairs(u32 low, u32 nibbles, u32 bases, u32& first, u32& sec
   second = pick_bytes<0x7362>(low, high);
 }
 
-// Where a decoder finds coded sides and the table: in the pack itself here, in shared memory in the kernels.
+// Where a decoder finds coded sides, column shifts and the table: in the pack itself here, in shared memory in the
+// kernels.
 struct PackMemory {
   using Address = const u8*;
   const u32* table;
 
   BITFOLD_HD static u32 byte(Address at) { return *at; }
+  BITFOLD_HD static u32 two_bytes(Address at) { return at[0] | at[1] << 8; }
   BITFOLD_HD static u32 word(Address at) {
     u32 value;
     memcpy(&value, at, 4);
@@ -49,6 +51,13 @@ struct PackMemory {
     u32 bits;
     memcpy(&bits, &converted, 4);
     return table[bits >> 18 & 255];
+  }
+  // Takes one or more of the patches that lie before `end` and are less than `limit`, and returns how many. The first
+  // is such a patch. Calls use(patch, whether it is this lane's) for at least those that are.
+  template <class Use>
+  BITFOLD_HD static u32 deal_patches(Address at, Address /* end */, u32 /* limit */, u32 lane, Use&& use) {
+    use(word(at), byte(at + 1) == lane);
+    return 1;
   }
 };
 
@@ -85,14 +94,28 @@ class Chain {
   u32 near_, far_, position_;
 };
 
-// What only unusual tiles need, read straight from the pack. Kernels pass a type that finds these only when asked.
+template <int kWords>
+BITFOLD_HD void read_raw_step(const u32* side, int step, u32 lane, u32 (&words)[kWords]) {
+  BITFOLD_UNROLL
+  for (int i = 0; i < kWords; i++) words[i] = (side + (step * kLanes + lane) * kWords)[i];
+}
+
+// What only unusual tiles need. Kernels pass a type that finds these only when asked.
 struct RareParts {
   const u32* side;
   const u8* shifts;  // of the tile's first column; unused without kColumnShifts
 
-  BITFOLD_HD const u32* raw_side() const { return side; }
+  // A lane's words of a raw side. Steps come in order, from 0 up to `steps`.
+  template <int kWords>
+  BITFOLD_HD void read_raw(int step, int /* steps */, u32 lane, u32 (&words)[kWords]) const {
+    read_raw_step(side, step, lane, words);
+  }
   BITFOLD_HD const u8* column_shifts() const { return shifts; }
 };
+
+// Stands in for those parts where a tile is ordinary, and leaves out the code that uses them. Kernels have a loop for
+// each: merely jumping over that code costs `compact` several percent.
+struct Ordinary {};
 
 template <int kLayout, class Memory>
 class TileDecoder {
@@ -108,7 +131,6 @@ class TileDecoder {
   BITFOLD_HD void open(Address side, u32 words, int steps, u32 row_bytes) {
     steps_ = steps;
     raw_ = words == raw_side_words(kLayout, steps);
-    unusual_ = raw_ || flags_ || steps < kTileSteps;
     patches_end_ = side + words * 4;
     if constexpr (kCompact) {
       const u32 head = Memory::word(side);
@@ -119,12 +141,17 @@ class TileDecoder {
       backward_.open(side + 4 * kSideHeadWords, raw_ ? kIdleBit : end);
       patch_at_ = raw_ ? patches_end_ : patches_end_ - (head >> 16 & 255) * 4;
       rows_[0] = (row_bytes & 255) * 0x00800080;
-      rows_[1] = (row_bytes >> 8) * 0x00800080;
+      rows_[1] = pick_bytes<0x4441>(row_bytes, 0) * 0x00800080;
     } else {
       patch_at_ = raw_ ? patches_end_ : side;
       rows_[0] = raw_ ? 0 : pick_bytes<0x1100>(row_bytes, 0);
     }
     read_patch();
+  }
+
+  // Whether the tile is as nearly all tiles of trained weights are: whole, coded, without flags and with few patches.
+  BITFOLD_HD bool ordinary() const {
+    return !raw_ && !flags_ && steps_ == kTileSteps && patches_end_ - patch_at_ <= 4 * kFewPatches;
   }
 
   // Steps must come in order.
@@ -168,30 +195,43 @@ class TileDecoder {
   }
 
  private:
+  static constexpr int kFewPatches = 20;
   static constexpr int kIdleBit = 384;  // chains with nothing to read wander at most ten words from here
 
   BITFOLD_HD static u32 of_pair(u32 word, int pair) { return pair % 2 ? rotate_left(word, 8) : word; }
   BITFOLD_HD static u32 of_quad(u32 word, int quad) { return quad % 2 ? rotate_left(word, 4) : word; }
 
-  // One branch, the same for the whole warp, guards everything that most steps do without.
+  // Every branch from here on is the same for the whole warp.
+  BITFOLD_HD void mend(int step, Ordinary, u32 (&pairs)[kPairs]) {
+    while (__builtin_expect(patch_ < u32(step + 1) << 27, 0)) apply_next_patch(pairs);
+  }
+
   template <class Rare>
   BITFOLD_HD void mend(int step, const Rare& rare, u32 (&pairs)[kPairs]) {
     const u32 next_step = u32(step + 1) << 27;
-    if (__builtin_expect(unusual_ || patch_ < next_step, 0)) {
-      if (unusual_) override_exponents(step, rare, pairs);
-      while (patch_ < next_step) apply_patch(pairs);
-      if (flags_ & kColumnShifts && step < steps_) shift_columns(rare.column_shifts() + step * kStepCols, pairs);
+    override_exponents(step, rare, pairs);
+    if (patch_ < next_step) {
+      apply_next_patch(pairs);  // most often the only one, and then cheaper than dealing
+      while (patch_ < next_step) {
+        patch_at_ += 4 * Memory::deal_patches(patch_at_, patches_end_, next_step, lane_,
+                                              [&](u32 patch, bool mine) { apply_patch(patch, mine, pairs); });
+        read_patch();
+      }
     }
+    if (flags_ & kColumnShifts && step < steps_) shift_columns(rare.column_shifts() + step * kStepCols, pairs);
   }
 
   BITFOLD_HD void read_patch() { patch_ = patch_at_ < patches_end_ ? Memory::word(patch_at_) : ~0u; }
 
-  BITFOLD_HD void apply_patch(u32 (&pairs)[kPairs]) {
-    const u32 flip = (patch_ & 0x00FF00FF) << 7;
-    const u32 chosen = u32((patch_ >> 8 & 255) == lane_) << (patch_ >> 24 & 7);
+  BITFOLD_HD void apply_next_patch(u32 (&pairs)[kPairs]) {
+    const u32 patch = patch_;
     patch_at_ += 4;
     read_patch();
-    flip_chosen(pairs, flip, chosen);
+    apply_patch(patch, (patch >> 8 & 255) == lane_, pairs);
+  }
+
+  BITFOLD_HD static void apply_patch(u32 patch, bool mine, u32 (&pairs)[kPairs]) {
+    flip_chosen(pairs, (patch & 0x00FF00FF) << 7, u32(mine) << (patch >> 24 & 7));
   }
 
   // A computed index would move the pairs out of registers.
@@ -201,23 +241,24 @@ class TileDecoder {
     if constexpr (kPair + 1 < kPairs) flip_chosen<kPair + 1>(pairs, flip, chosen);
   }
 
+  // Pairs are changed, never replaced: that would make the compiler copy them in every step.
   template <class Rare>
   BITFOLD_HD void override_exponents(int step, const Rare& rare, u32 (&pairs)[kPairs]) const {
-    if (step >= steps_) {
-      BITFOLD_UNROLL
-      for (int p = 0; p < kPairs; p++) pairs[p] = 0;
-    } else if (raw_) {
-      const u32* words = rare.raw_side() + (step * kLanes + lane_) * (kCompact ? 4 : 2);
+    if (raw_ || step >= steps_) {
+      u32 words[raw_side_words(kLayout, 1) / kLanes] = {};
+      if (step < steps_) rare.read_raw(step, steps_, lane_, words);
       BITFOLD_UNROLL
       for (int p = 0; p < kPairs; p++) {
         if constexpr (kCompact) {
-          pairs[p] = of_pair(words[p / 2], p);
+          pairs[p] = blend<kExponents>(of_pair(words[p / 2], p), pairs[p]);
         } else {
           const u32 tops = of_quad(words[p / 4], p / 2) & 0x78787878;
-          pairs[p] |= p % 2 ? pick_bytes<0x3424>(tops, 0) : pick_bytes<0x1404>(tops, 0);
+          const u32 kept = step < steps_ ? ~0u : 0;
+          pairs[p] = (pairs[p] & kept) | (p % 2 ? pick_bytes<0x3424>(tops, 0) : pick_bytes<0x1404>(tops, 0));
         }
       }
-    } else if (!kCompact && flags_ & kZeroSymbol) {
+    }
+    if (!kCompact && flags_ & kZeroSymbol && !raw_) {
       BITFOLD_UNROLL
       for (int p = 0; p < kPairs; p++) {
         const u32 base = p % 2 ? pick_bytes<0x2424>(rows_[0], 0) : pick_bytes<0x0404>(rows_[0], 0);
@@ -227,15 +268,15 @@ class TileDecoder {
     }
   }
 
-  BITFOLD_HD void shift_columns(const u8* shifts, u32 (&pairs)[kPairs]) const {
+  // `compact` has no mantissas yet, so a carry out of the left exponent ends in bits that nothing reads.
+  BITFOLD_HD void shift_columns(Address shifts, u32 (&pairs)[kPairs]) const {
     BITFOLD_UNROLL
-    for (int p = 0; p < kPairs; p++) {
-      const u8* at = shifts + pair_col(lane_, p);
-      u16 both;
-      memcpy(&both, __builtin_assume_aligned(at, 2), 2);
-      const u32 shift = pick_bytes<0x4140>(both, 0) << 7;
-      const u32 shifted = (pairs[p] & kExponents) + shift;
-      pairs[p] = kCompact ? shifted : blend<kSignMantissa>(pairs[p], shifted);
+    for (int left = 0; left < kPairs; left += 2) {
+      const u32 shift = pick_bytes<0x4140>(Memory::two_bytes(shifts + pair_col(lane_, left)), 0) << 7;
+      BITFOLD_UNROLL
+      for (int p = left; p < left + 2; p++) {
+        pairs[p] = kCompact ? pairs[p] + shift : blend<kSignMantissa>(pairs[p], (pairs[p] & kExponents) + shift);
+      }
     }
   }
 
@@ -246,7 +287,7 @@ class TileDecoder {
   Address patch_at_, patches_end_;
   u32 patch_, rows_[2];
   int steps_;
-  bool raw_, unusual_;
+  bool raw_;
 };
 
 }  // namespace bitfold

@@ -94,4 +94,8 @@ struct Geometry {
 
 BITFOLD_HD u64 plain_bytes(i64 rows, i64 cols) { return round_up<u64>(sizeof(Header) + 2 * u64(rows) * u64(cols), 16); }
 
+inline const u16* plain_row(const bitfold_matrix& matrix, i64 row) {
+  return static_cast<const u16*>(matrix.data) + sizeof(Header) / sizeof(u16) + row * matrix.cols;
+}
+
 }  // namespace bitfold

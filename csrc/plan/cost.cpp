@@ -58,13 +58,21 @@ double fused_cost(const Problem& problem, int route, int block_tokens, int stage
          ending_time(s, tokens);
 }
 
+bool is_bulky(const bitfold_matrix& matrix) {
+  const Geometry geometry(matrix);
+  const double weights = double(geometry.strips) * geometry.steps * kStripRows * kStepCols;
+  return 8.0 * matrix.bytes > geometry.planes * 8.0 + weights * (matrix.layout == BITFOLD_LAYOUT_COMPACT ? 11.5 : 12.2);
+}
+
 // The fused kernels decode once for each block of tokens, so they trail a BLAS by a share of its time; unpacking costs
 // the same at any length. The figures are an H100's.
 bool unpacking_pays(const Problem& problem, int route) {
   constexpr double kBlasProduct = 3.6e-7;  // of a weight and a token, on one multiprocessor
   constexpr double kUnpackStart = 3, kUnpackOverPeak = 1.35;
-  const double trail =
+  constexpr double kFlagsTrail = 0.4, kBulkyTrail = 0.8;  // the decoder's slower branches
+  const double usual =
       route == BITFOLD_ROUTE_WGMMA ? (is_compact(problem) ? 0.38 : 0.1) : (is_compact(problem) ? 4 : 2.8);
+  const double trail = usual + kFlagsTrail * (problem.matrix.flags != 0) + kBulkyTrail * is_bulky(problem.matrix);
   const double blas = kBlasProduct * problem.weights * problem.tokens / problem.device.multiprocessors;
   const double unpacking = kUnpackOverPeak * at_peak_bandwidth(problem, problem.weights * (weight_bytes(problem) + 2));
   return trail * blas > kUnpackStart + unpacking;

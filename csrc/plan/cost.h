@@ -14,6 +14,9 @@ struct Problem {
 
 double fused_cost(const Problem& problem, int route, int block_tokens, int stages, const Schedule& schedule);
 
+// Whether a pack is so large for its shape that raw tiles or patches must be common in it.
+bool is_bulky(const bitfold_matrix& matrix);
+
 // Whether unpacking, and then the caller's BLAS, beats this fused route.
 bool unpacking_pays(const Problem& problem, int route);
 

@@ -13,6 +13,7 @@ namespace bitfold::plan {
 namespace {
 
 constexpr i64 kAlwaysFusedTokens = 64;
+constexpr i64 kFewPlainRows = 512, kLongPlainCols = 16384;
 constexpr i64 kScratchBytes = i64(256) << 20;
 constexpr i64 kMostGroups = (i64(1) << 32) / kGroupedPairs - 1;
 constexpr int kMostBlocks = 4096;
@@ -37,10 +38,11 @@ class Search {
     const bool plenty = problem_.weights >= 8.0 * kStripRows * kTileCols * problem_.device.multiprocessors;
     int smaller = 0;
     for (const int block_tokens : {kTokens...}) {
-      // Smaller blocks would decode the weights many times over, and larger ones multiply nothing.
+      // Smaller blocks would decode the weights many times over, which only helps a small matrix to fill the GPU.
+      // Larger ones multiply nothing.
       const i64 tokens = std::min<i64>(problem_.tokens, std::max({kTokens...}));
-      const bool sensible =
-          smaller < tokens && (block_tokens >= tokens || (block_tokens >= 64 && block_tokens * 2 >= tokens));
+      const bool sensible = smaller < tokens &&
+                            (block_tokens >= tokens || (block_tokens >= 64 && (block_tokens * 2 >= tokens || !plenty)));
       smaller = block_tokens;
       if (options_.block_tokens ? options_.block_tokens != block_tokens : !sensible) continue;
       const u32 warps = most_warps(route, block_tokens);
@@ -119,11 +121,14 @@ bitfold_plan sliced(const bitfold_matrix& matrix) {
 
 bitfold_plan choose(const bitfold_matrix& matrix, i64 tokens, bool x_aligned, const bitfold_options& options,
                     const bitfold_device_info& device) {
-  const bool may_unpack = options.flags & BITFOLD_ALLOW_UNPACK && options.route == 0 && tokens > kAlwaysFusedTokens;
+  const bool has_blas = options.flags & BITFOLD_ALLOW_UNPACK && options.route == 0;
+  const bool may_unpack = has_blas && tokens > kAlwaysFusedTokens;
   if (options.route == BITFOLD_ROUTE_UNPACK) return sliced(matrix);
   if (matrix.layout == BITFOLD_LAYOUT_PLAIN) {
     require(allows(options.route, BITFOLD_ROUTE_PLAIN), "a plain pack has no fused route");
-    if (may_unpack && matrix.cols > 0) return sliced(matrix);
+    // The plain kernel gives a strip to one multiprocessor, however long it is.
+    const bool few_long_strips = matrix.rows < kFewPlainRows && matrix.cols >= kLongPlainCols;
+    if ((may_unpack && matrix.cols > 0) || (has_blas && few_long_strips)) return sliced(matrix);
     bitfold_plan plan{};
     plan.route = BITFOLD_ROUTE_PLAIN;
     plan.launches = 1;
@@ -163,12 +168,14 @@ bitfold_plan choose(const bitfold_matrix& matrix, i64 tokens, bool x_aligned, co
 bitfold_plan product(const bitfold_matrix& matrix, i64 tokens, bool x_aligned, const bitfold_options& options,
                      const bitfold_device_info& device) {
   // A search takes longer than a launch, and a model asks the same few questions over and over.
-  using Question = std::array<i64, 16>;
+  using Question = std::array<i64, 18>;
   thread_local std::map<Question, bitfold_plan> answers;
   const Question question{matrix.rows,
                           matrix.cols,
                           matrix.layout,
-                          slot_bytes(matrix.max_side),
+                          matrix.flags,
+                          is_bulky(matrix),
+                          slot_bytes(matrix),
                           tokens,
                           x_aligned,
                           options.route,

@@ -27,10 +27,13 @@ BITFOLD_HD constexpr u32 table_bytes(int layout) {
   return layout == BITFOLD_LAYOUT_COMPACT ? kTableEntries * kLanes * 4 : 0;
 }
 
-// A strip's row bytes, 16 bytes of notes, then a side with room for its misalignment and for reading ahead.
+// A slot has a strip's row bytes, 16 bytes of notes, a side with room for its misalignment and for reading ahead, and
+// then the tile's column shifts, if the pack has any. Hopper also keeps one step of a raw side there.
 constexpr u32 kSlotSide = 32;
-BITFOLD_HD constexpr u32 slot_bytes(u32 max_side) {
-  return kSlotSide + round_up<u32>(4 * (max_side < 40 ? 40 : max_side) + 12 + 8, 16);
+BITFOLD_HD constexpr u32 slot_bytes(const bitfold_matrix& matrix) {
+  const u32 least = raw_side_words(matrix.layout, 1);
+  return kSlotSide + round_up<u32>(4 * (matrix.max_side < least ? least : matrix.max_side) + 12 + 8, 16) +
+         (matrix.flags & kColumnShifts ? kTileCols : 0);
 }
 
 // Damaged codes can lead a lane this far past the last slot.
@@ -38,7 +41,7 @@ constexpr u32 kOverrunBytes = 48;
 
 // The most warps that decode, given the registers that their sums take.
 BITFOLD_HD constexpr int most_warps(int route, int block_tokens) {
-  if (route == BITFOLD_ROUTE_MMA) return block_tokens <= 32 ? 16 : 12;
+  if (route == BITFOLD_ROUTE_MMA) return block_tokens <= 16 ? 16 : 12;
   return block_tokens <= 96 ? 16 : block_tokens <= 192 ? 12 : 8;
 }
 
@@ -60,7 +63,7 @@ struct SharedLayout {
         planes + (route == BITFOLD_ROUTE_WGMMA ? round_up<u32>(warps * 2 * step_bytes(matrix.layout), 1024) : 0);
     table = stages * stage_bytes;
     slots = table + table_bytes(matrix.layout);
-    slot = slot_bytes(matrix.max_side);
+    slot = slot_bytes(matrix);
     sums = slots + 2 * warps * slot;
     // A cluster pools its sums at the very end, on top of everything else.
     const u32 pool = warps * warp_sums, teams_end = sums + (warps - schedule.row_warps) * warp_sums;

@@ -21,12 +21,13 @@ BLOCK_TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
 FORMS = [(2, 4), (2, 6), (2, 8), (3, 4), (3, 5), (4, 2), (4, 3), (4, 4), (6, 2), (8, 1), (8, 2), (12, 1), (16, 1)]
 
 
-def candidates(rows: int, tokens: int, route: str, multiprocessors: int) -> Iterator[tuple[int, int, int, int]]:
+def candidates(rows: int, cols: int, tokens: int, route: str, multiprocessors: int) -> Iterator[tuple[int, ...]]:
     """Values for block_tokens, block_rows, teams and blocks. The planner refuses some."""
     sizes = [size for size in BLOCK_TOKENS if route == "wgmma" or size <= 64]
     enough = next((size for size in sizes if size >= tokens), sizes[-1])
+    small = rows * cols < 8 * 16 * 256 * multiprocessors  # fewer than eight tiles for each
     for size, (strips, teams) in itertools.product(sizes, FORMS):
-        if size == enough or max(64, enough // 2) <= size < enough:
+        if size == enough or max(64, 0 if small else enough // 2) <= size < enough:
             jobs = -(-rows // (16 * strips)) * -(-tokens // size)
             whole_jobs = -(-jobs // -(-jobs // multiprocessors))
             for blocks in {
@@ -49,10 +50,11 @@ def main() -> None:
         weight = pool.matrix(rows, cols)
         packs = [bitfold.pack(weight, layout) for _ in range(kernels.copies_for(weight.shape, weight.device))]
         for tokens, route in itertools.product(arguments.tokens, ("wgmma", "mma")):
+            torch.cuda.empty_cache()  # or the pools of past graphs fill the GPU
             x = torch.randn(tokens, cols, dtype=torch.bfloat16, device="cuda")
             calls = [partial(bitfold.linear, x, packed) for packed in packs] * -(-12 // len(packs))
             for shape in (
-                candidates(rows, tokens, route, gpu.multiprocessors) if route == "wgmma" or tokens <= 64 else ()
+                candidates(rows, cols, tokens, route, gpu.multiprocessors) if route == "wgmma" or tokens <= 64 else ()
             ):
                 with ops.forced(route, *shape):
                     try:

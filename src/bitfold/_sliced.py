@@ -11,6 +11,7 @@ from bitfold import _lib, _native
 
 # With a bias, cuBLAS may round a small product twice.
 _SMALL_OUTPUT = 1 << 22
+_HEADER_BYTES = 64
 
 _switch = threading.Lock()
 
@@ -30,18 +31,28 @@ def _fp32_sums() -> Iterator[None]:
                 settings.allow_bf16_reduced_precision_reduction = True
 
 
-def product(matrix: _lib.Matrix, x: Tensor, bias: Tensor | None, y: Tensor, slice_rows: int) -> None:
-    """Writes x W^T + bias to `y`. cuBLAS takes a leading dimension, so slices land in their columns uncopied."""
-    scratch = x.new_empty(min(slice_rows, matrix.rows), matrix.cols)
+def _slices(blob: Tensor, matrix: _lib.Matrix, slice_rows: int) -> Iterator[tuple[slice, Tensor]]:
+    """Ranges of rows, each with its weights, which last until the next is asked for."""
+    if matrix.layout == _lib.LAYOUT_PLAIN:
+        weights = blob[_HEADER_BYTES : _HEADER_BYTES + 2 * matrix.rows * matrix.cols]
+        yield slice(None), weights.view(torch.bfloat16).view(matrix.rows, matrix.cols)
+        return
+    scratch = blob.new_empty(min(slice_rows, matrix.rows), matrix.cols, dtype=torch.bfloat16)
     context = _native.context(matrix.device)
+    for first in range(0, matrix.rows, slice_rows):
+        count = min(slice_rows, matrix.rows - first)
+        _lib.unpack(matrix, first, count, scratch.data_ptr(), context)
+        yield slice(first, first + count), scratch[:count]
+
+
+def product(blob: Tensor, matrix: _lib.Matrix, x: Tensor, bias: Tensor | None, y: Tensor, slice_rows: int) -> None:
+    """Writes x W^T + bias to `y`. cuBLAS takes a leading dimension, so slices land in their columns uncopied."""
     with _fp32_sums():
-        for first in range(0, matrix.rows, slice_rows):
-            count = min(slice_rows, matrix.rows - first)
-            _lib.unpack(matrix, first, count, scratch.data_ptr(), context)
-            weights, out = scratch[:count].t(), y[:, first : first + count]
+        for rows, weights in _slices(blob, matrix, slice_rows):
+            out = y[:, rows]
             if bias is None:
-                torch.mm(x, weights, out=out)
+                torch.mm(x, weights.t(), out=out)
             elif out.numel() <= _SMALL_OUTPUT:
-                torch.add(torch.mm(x, weights, out_dtype=torch.float32), bias[first : first + count], out=out)
+                torch.add(torch.mm(x, weights.t(), out_dtype=torch.float32), bias[rows], out=out)
             else:
-                torch.addmm(bias[first : first + count], x, weights, out=out)
+                torch.addmm(bias[rows], x, weights.t(), out=out)

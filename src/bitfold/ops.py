@@ -96,7 +96,7 @@ def run_product(x: Tensor, blob: Tensor, header: Sequence[int], bias: Tensor | N
     bias = None if bias is None else bias.contiguous()
     if chosen.route == _lib.ROUTE_UNPACK:
         with torch.no_grad():
-            _sliced.product(matrix, x.view(tokens, cols), bias, y.view(tokens, rows), chosen.slice_rows)
+            _sliced.product(blob, matrix, x.view(tokens, cols), bias, y.view(tokens, rows), chosen.slice_rows)
         return y
     workspace = blob.new_empty(chosen.workspace_bytes) if chosen.workspace_bytes else None
     context = _native.context(matrix.device, workspace)

@@ -9,8 +9,6 @@
 
 namespace bitfold::cuda {
 
-__device__ __forceinline__ void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
-
 // A kernel's first act. Releasing first lets the next product fetch weights while all the kernels before it run.
 __device__ __forceinline__ void join_chain() {
   release_dependents();
