@@ -18,48 +18,48 @@ struct Kernel {
 
 // clang-format off
 constexpr Kernel kKernels[] = {
-    {BITFOLD_ROUTE_MMA, 8, {1.08, 0.367}, {0.70, 0.258}},
-    {BITFOLD_ROUTE_MMA, 16, {0.78, 0.507}, {0.60, 0.261}},
-    {BITFOLD_ROUTE_MMA, 32, {0.77, 0.651}, {0.24, 0.601}},
-    {BITFOLD_ROUTE_MMA, 64, {0.88, 0.847}, {0.57, 0.581}},
-    {BITFOLD_ROUTE_WGMMA, 8, {1.65, 0.123}, {0.76, 0.064}},
-    {BITFOLD_ROUTE_WGMMA, 16, {1.63, 0.128}, {0.82, 0.063}},
-    {BITFOLD_ROUTE_WGMMA, 32, {1.18, 0.208}, {0.80, 0.145}},
-    {BITFOLD_ROUTE_WGMMA, 64, {1.11, 0.384}, {0.24, 0.412}},
-    {BITFOLD_ROUTE_WGMMA, 96, {1.00, 0.553}, {0.75, 0.351}},
-    {BITFOLD_ROUTE_WGMMA, 128, {1.03, 0.605}, {0.29, 0.515}},
-    {BITFOLD_ROUTE_WGMMA, 160, {1.26, 0.590}, {0.30, 0.577}},
-    {BITFOLD_ROUTE_WGMMA, 192, {1.51, 0.593}, {0.42, 0.629}},
-    {BITFOLD_ROUTE_WGMMA, 256, {1.46, 0.624}, {0.64, 0.602}},
+    {BITFOLD_ROUTE_MMA, 8, {1.35, 0.202}, {0.749, 0.338}},
+    {BITFOLD_ROUTE_MMA, 16, {0.578, 0.457}, {0.499, 0.333}},
+    {BITFOLD_ROUTE_MMA, 32, {0.748, 0.619}, {0.225, 0.608}},
+    {BITFOLD_ROUTE_MMA, 64, {0.683, 0.790}, {0.570, 0.710}},
+    {BITFOLD_ROUTE_WGMMA, 8, {2.12, 0.0478}, {1.63, 0.0492}},
+    {BITFOLD_ROUTE_WGMMA, 16, {1.99, 0.0479}, {1.57, 0.0450}},
+    {BITFOLD_ROUTE_WGMMA, 32, {1.66, 0.181}, {1.88, 0.0636}},
+    {BITFOLD_ROUTE_WGMMA, 64, {1.12, 0.468}, {0.130, 0.553}},
+    {BITFOLD_ROUTE_WGMMA, 96, {0.920, 0.512}, {0.700, 0.404}},
+    {BITFOLD_ROUTE_WGMMA, 128, {1.31, 0.508}, {0.133, 0.604}},
+    {BITFOLD_ROUTE_WGMMA, 160, {0.934, 0.683}, {0.135, 0.827}},
+    {BITFOLD_ROUTE_WGMMA, 192, {1.38, 0.566}, {0.165, 1.03}},
+    {BITFOLD_ROUTE_WGMMA, 256, {1.35, 0.585}, {0.720, 0.747}},
 };
 // clang-format on
 
 // Added to a unit.
-constexpr double kEachTeam = 0.00118;
-constexpr double kPortableXRow = 0.00526;
-constexpr double kFewStages = 0.498;  // a share of it, over the stages squared
+constexpr double kEachTeam = 0.00150;
+constexpr double kPortableXRow = 0.00833;
+constexpr double kFewStages = 0.289;  // a share of it, over the stages squared
 
-constexpr double kOverPeakBandwidth = 0.936;
-constexpr double kScatteredReads = 0.116;     // added to that, over the teams: their tiles lie end to end
-constexpr double kBlockKilobyte = 0.00338;    // through one multiprocessor's port
-constexpr double kSharedKilobyte = 2.68e-05;  // the same, for each block that competes for L2
+constexpr double kOverPeakBandwidth = 0.838;
+constexpr double kScatteredReads = 0.102;     // added to that, over the teams: their tiles lie end to end
+constexpr double kBlockKilobyte = 0.000919;   // through one multiprocessor's port
+constexpr double kSharedKilobyte = 8.41e-05;  // the same, for each block that competes for L2
 
 // What does not overlap.
-constexpr double kStart = 0.126;
-constexpr double kFewWarps = 2.29;  // over the warps on a scheduler
-constexpr double kCompactStart = 0.425;
-constexpr double kExposedUnits = 1.34;
-constexpr double kExposedTraffic = 0.694;
+constexpr double kStart = 0.0840;
+constexpr double kFewWarps = 1.55;  // over the warps on a scheduler
+constexpr double kCompactStart = 0.266;
+constexpr double kExposedUnits = 0.668;
+constexpr double kExposedTraffic = 0.468;
 
 // Ending a job. An output is one strip's result for one token.
-constexpr double kJob = 0.0126;
-constexpr double kOutput = 0.000237;
-constexpr double kTeamOutput = 3.64e-05;
-constexpr double kCluster = 0.981;
-constexpr double kWideCluster = 0.838;
-constexpr double kClusterOutput = 0.000618;
-constexpr double kSecondKernel = 1.35;
-constexpr double kWorkspacePart = 0.145;
-constexpr double kWorkspaceOutput = 2.32e-05;
+constexpr double kJob = 0.0131;
+constexpr double kOutput = 0.000177;
+constexpr double kTeamOutput = 3.42e-05;
+constexpr double kCluster = 0.262;
+constexpr double kWideCluster = 1.60;
+constexpr double kClusterOutput = 0.00179;
+constexpr double kSecondKernel = 1.05;
+constexpr double kWorkspacePart = 0.268;
+constexpr double kWorkspaceOutput = 2.59e-05;
 
 }  // namespace bitfold::plan::measured
