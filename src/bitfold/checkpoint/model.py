@@ -100,6 +100,12 @@ class Checkpoint:
     def single(self) -> bool:
         return self.named_file is not None
 
+    @property
+    def stored_layout(self) -> str | None:
+        """The commonest among its packed tensors and its components'. Loading in it saves packing again."""
+        counts = Counter(info.layout for _, part in self.walk() for info in part.tensors.values() if info.layout)
+        return max(("compact", "fast"), key=counts.__getitem__) if counts else None
+
     def path(self, name: str) -> Path:
         """One of the checkpoint's files, downloaded if need be."""
         return self._folder.path(name)

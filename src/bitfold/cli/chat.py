@@ -12,6 +12,7 @@ import bitfold
 from bitfold.checkpoint import Checkpoint, CheckpointError
 from bitfold.cli.output import err, note
 from bitfold.errors import ArgumentError
+from bitfold.integrations.transformers.reading import read_tokenizer
 from bitfold.nn import summarize
 
 
@@ -44,24 +45,6 @@ class _Streamer(transformers.TextStreamer):
             self._show(text)
 
 
-def _load_tokenizer(checkpoint: Checkpoint) -> Any:
-    remedy = "Put the model's tokenizer files beside its weights."
-    # Without any file transformers would make up a tokenizer that knows no words.
-    if not any(word in name for name in checkpoint.files for word in ("token", "vocab", "piece", "tekken")):
-        raise CheckpointError(f"{checkpoint.name} has no tokenizer. {remedy}")
-    try:
-        with checkpoint.readable_folder() as folder:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except bitfold.BitfoldError:
-        raise
-    except Exception as error:  # the tokenizers library raises bare Exceptions
-        cause = " ".join(str(error).split()).rstrip(".")
-        raise CheckpointError(f"Cannot load the tokenizer of {checkpoint.name}: {cause}. {remedy}") from error
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids) | set(tokenizer.added_tokens_decoder)):
-        raise CheckpointError(f"The tokenizer of {checkpoint.name} has no vocabulary. {remedy}")
-    return tokenizer
-
-
 class Chat:
     def __init__(self, checkpoint: Checkpoint, max_new_tokens: int, temperature: float, packed_cache: bool) -> None:
         # The libraries' advice is for programmers.
@@ -72,7 +55,7 @@ class Chat:
         if checkpoint.config is None:
             raise CheckpointError(f"{checkpoint.name} has no config.json, which says what model to build. Add one.")
         self._checkpoint = checkpoint
-        self._tokenizer = _load_tokenizer(checkpoint)
+        self._tokenizer = read_tokenizer(checkpoint)
         self._max_new_tokens = max_new_tokens
         self._sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
         self._packed_cache = packed_cache

@@ -4,13 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
 from bitfold.checkpoint import Checkpoint
 from bitfold.integrations.transformers import reading
-from bitfold.reports.result import ReportError, brief
-
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", ".model", ".tiktoken", "tekken.json")
+from bitfold.reports.result import ReportError
 
 
 @dataclass(frozen=True)
@@ -32,15 +29,7 @@ class Baseline:
             )
 
     def tokenizer(self) -> Any:
-        name = self.checkpoint.name
-        # Without its files transformers may make an empty tokenizer, and say nothing.
-        if not any(file.endswith(_TOKENIZER_FILES) for file in self.checkpoint.files):
-            raise ReportError(f"{name} has no tokenizer. Copy the model's tokenizer files into its folder.")
-        try:
-            with self.checkpoint.readable_folder() as folder:
-                return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # each tokenizer raises its own kinds
-            raise ReportError(f"Cannot load the tokenizer of {name}: {brief(error)}. Fetch its files again.") from error
+        return reading.read_tokenizer(self.checkpoint)
 
     def model(self, beside: torch.device, spill: bool) -> Any:
         """On the device that the packed model had. With `spill`, what does not fit there spills to other devices."""

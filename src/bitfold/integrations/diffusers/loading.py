@@ -143,10 +143,10 @@ def _is_pipeline(checkpoint: Checkpoint, kind: Any) -> bool:
 
 
 def _choose_layout(checkpoint: Checkpoint, settings: Settings) -> str:
-    """Once for all the parts, since they share the device. A packed folder's own layout saves packing again."""
+    """Once for all the parts, since they share the device."""
+    if settings.layout == "auto" and (stored := checkpoint.stored_layout):
+        return stored
     tensors = [info for _, part in checkpoint.walk() for info in part.tensors.values()]
-    if settings.layout == "auto" and (stored := [info.layout for info in tensors if info.layout]):
-        return max(set(stored), key=stored.count)
     # Activations need far more room here than in a language model.
     room = _native.free_bytes(settings.device) * 2 // 3
     return tensor.choose_layout(settings.layout, settings.device, sum(info.nbytes for info in tensors) // 2, room)

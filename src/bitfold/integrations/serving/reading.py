@@ -18,8 +18,7 @@ class Reader:
 
     def packed(self, model: str, revision: str | None, cache: str | None) -> Iterator[tuple[str, torch.Tensor]]:
         checkpoint = resolve(model, revision=revision, cache_dir=cache)
-        layouts = {info.layout for info in checkpoint.tensors.values()}
-        self.stored_layout = next((layout for layout in ("compact", "fast") if layout in layouts), None)
+        self.stored_layout = checkpoint.stored_layout
         return self._stream([checkpoint])
 
     def plain(self, files: Sequence[str]) -> Iterator[tuple[str, torch.Tensor]]:

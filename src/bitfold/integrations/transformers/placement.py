@@ -57,9 +57,8 @@ class Placement:
             device_map = "auto"
         device_map = {"": usable_device(device)} if device_map is None else check_and_set_device_map(device_map)
         self = cls(checkpoint, layout, device_map, max_memory)
-        stored = [info.layout for info in checkpoint.tensors.values() if info.layout]
-        if layout == "auto" and stored:
-            self.layout = max(("compact", "fast"), key=stored.count)
+        if layout == "auto":
+            self.layout = checkpoint.stored_layout or layout
         if isinstance(device_map, str) or len(places := self._places()) > 1:
             self.layout = "compact" if self.layout == "auto" else self.layout  # memory is short
             return self

@@ -1,7 +1,8 @@
-"""A checkpoint's configs and model class, as transformers objects."""
+"""A checkpoint's configs, tokenizer and model class, as transformers objects."""
 
 import json
 import tempfile
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformers.models.auto.auto_factory import add_generation_mixin_to_remote
 
 from bitfold.checkpoint import Checkpoint, CheckpointError, guard
 from bitfold.checkpoint.files import read_json
+from bitfold.errors import BitfoldError
 
 _GENERATION = "generation_config.json"
 _TASKS = ("ModelForCausalLM", "ModelForSeq2SeqLM", "ModelForImageTextToText", "Model")
@@ -59,6 +61,24 @@ def read_generation_config(checkpoint: Checkpoint) -> Any:
     if _GENERATION in checkpoint.files or (checkpoint.folder / _GENERATION).exists():
         return _through_file(GenerationConfig, read_json(checkpoint.path(_GENERATION)), _GENERATION)
     return _through_file(GenerationConfig, checkpoint.config or {}, _GENERATION, _from_model_config=True)
+
+
+def read_tokenizer(checkpoint: Checkpoint) -> Any:
+    remedy = "Put the model's tokenizer files beside its weights."
+    # Without any file transformers would make up a tokenizer that knows no words.
+    if not any(word in name for name in checkpoint.files for word in ("token", "vocab", "piece", "tekken")):
+        raise CheckpointError(f"{checkpoint.name} has no tokenizer. {remedy}")
+    try:
+        with checkpoint.readable_folder() as folder:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except BitfoldError:
+        raise
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        cause = textwrap.shorten(str(error), 240).rstrip(".") or type(error).__name__
+        raise CheckpointError(f"Cannot load the tokenizer of {checkpoint.name}: {cause}. {remedy}") from error
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids) | set(tokenizer.added_tokens_decoder)):
+        raise CheckpointError(f"The tokenizer of {checkpoint.name} has no vocabulary. {remedy}")
+    return tokenizer
 
 
 def model_class(checkpoint: Checkpoint, config: Any, remote: dict[str, Any] | None) -> Any:
