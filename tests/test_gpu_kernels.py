@@ -162,6 +162,17 @@ def test_every_block_shape(layout, block_tokens):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+def test_steps_beyond_a_ragged_width_add_nothing(layout):
+    weight, matrix = packed("normal", 640, 1040, layout)
+    forms = {_lib.ROUTE_MMA: [(8, 3), (64, 1)], _lib.ROUTE_WGMMA: [(8, 3), (32, 2), (64, 2), (256, 1)]}
+    for route, block_tokens, teams in [(route, *form) for route in routes() for form in forms[route]]:
+        x = inputs(block_tokens, 1040)
+        options = _lib.Options(route, 0, block_tokens, 64, teams)
+        assert product(matrix, torch.full_like(x, torch.nan), options).isnan().all()  # and leaves NaNs in shared memory
+        assert_close(product(matrix, x, options), x, weight, case=(route, block_tokens))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_overlapped_products_see_each_others_results(layout):
     weight, _ = packed("normal", 2048, 2048, layout)
     pack = bitfold.pack(weight, layout)

@@ -7,31 +7,45 @@
 
 namespace bitfold::cuda {
 
-// Both give zeros beyond their edges. A row of `planes` is a strip's, in elements of 8 bytes.
+// Both give zeros beyond their edges, but slowly, so boxes that lie wholly outside are never asked for. A row of
+// `planes` is a strip's, in elements of 8 bytes.
 struct TensorMaps {
   CUtensorMap x, planes;
 };
+
+// What x is beyond the matrix's last step.
+static __device__ uint4 zero_box[256 * plan::kStageCols * 2 / sizeof(uint4)];
+
+// How many teams have a step at this column of team 0.
+__device__ __forceinline__ u32 teams_within(u32 steps, u32 col, u32 teams) {
+  return min(teams, ceil_div<u32>(max(0, int(steps - col / kStepCols)), kTileSteps));
+}
 
 // The ring of slots: a buffer has one for each decoding warp.
 __device__ __forceinline__ Ring slot_ring(u32 shared, const plan::SharedLayout& layout, u32 decoders) {
   return {shared + layout.slots, decoders * layout.slot, 2, shared + layout.barriers + 16 * plan::kSlotBarriers};
 }
 
-// Called by one thread. Rows of absent tokens are left as they are: the copy engine fills in zeros slowly.
+// Called by one thread. Rows of absent tokens are left as they are.
 template <int kTokens>
-__device__ __forceinline__ void load_x(const CUtensorMap& map, const DenseJobs& jobs, Ring ring) {
+__device__ __forceinline__ void load_x(const CUtensorMap& map, const DenseJobs& jobs, u32 steps, Ring ring) {
   constexpr u32 kBoxBytes = kTokens * plan::kStageCols * 2;
-  const u32 teams = jobs.schedule().teams;
+  const u32 teams = jobs.schedule().teams, used_bytes = jobs.job_tokens() * plan::kStageCols * 2;
   bool first = true;
   for_each_stage(jobs, [&](const Job& job, u32 col) {
+    const u32 within = teams_within(steps, col, teams);
     ring.wait_drained();
-    barrier_arrive_expecting(ring.filled(), teams * jobs.job_tokens() * plan::kStageCols * 2);
+    barrier_arrive_expecting(ring.filled(), teams * used_bytes);
     if (first) wait_for_inputs();
     first = false;
 #pragma unroll 1
-    for (u32 team = 0; team < teams; team++) {
+    for (u32 team = 0; team < within; team++) {
       copy_box(ring.data() + team * kBoxBytes, map, col + team * kTileCols, job.first_token, ring.filled(),
                cache_policy(false));
+    }
+#pragma unroll 1
+    for (u32 team = within; team < teams; team++) {
+      copy_run(ring.data() + team * kBoxBytes, zero_box, used_bytes, ring.filled());
     }
     ring.advance();
   });
@@ -41,8 +55,8 @@ __device__ __forceinline__ void load_x(const CUtensorMap& map, const DenseJobs& 
 // the first x behind it. `fast` catches up afterwards. `compact` cannot, so it waits for those sides and then keeps to
 // about the pace of memory.
 template <int kLayout>
-__device__ __forceinline__ void load_planes(const CUtensorMap& map, const DenseJobs& jobs, Ring ring, const Ring& slots,
-                                            const plan::SharedLayout& layout) {
+__device__ __forceinline__ void load_planes(const CUtensorMap& map, const DenseJobs& jobs, u32 steps, Ring ring,
+                                            const Ring& slots, const plan::SharedLayout& layout) {
   constexpr u32 kStepElements = step_bytes(kLayout) / 8, kBytesACycle = 3000;
   const plan::Schedule& schedule = jobs.schedule();
   const u32 teams = schedule.teams, box_bytes = schedule.row_warps * 2 * step_bytes(kLayout);
@@ -50,11 +64,12 @@ __device__ __forceinline__ void load_planes(const CUtensorMap& map, const DenseJ
   const u64 policy = cache_policy(schedule.jobs == schedule.row_blocks);
   u32 asked = 0;
   for_each_stage(jobs, [&](const Job& job, u32 col) {
+    const u32 within = teams_within(steps, col, teams);
     ring.wait_drained();
-    barrier_arrive_expecting(ring.filled(), teams * box_bytes);
+    barrier_arrive_expecting(ring.filled(), within * box_bytes);
     const u32 start = clock();
 #pragma unroll 1
-    for (u32 team = 0; team < teams; team++) {
+    for (u32 team = 0; team < within; team++) {
       copy_box(ring.data() + layout.planes + team * box_bytes, map,
                (col / kStepCols + team * kTileSteps) * kStepElements, job.first_strip, ring.filled(), policy);
     }

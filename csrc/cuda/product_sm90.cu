@@ -83,11 +83,11 @@ __global__ void __launch_bounds__((plan::kLoaderWarps + plan::most_warps(BITFOLD
     } else if (warp == 1) {
       prefetch_map(maps.planes);
       meet_loaders();
-      if (elect()) load_planes<kLayout>(maps.planes, jobs, stages, slots, p.layout);
+      if (elect()) load_planes<kLayout>(maps.planes, jobs, p.pack.steps, stages, slots, p.layout);
     } else if (warp == 2) {
       prefetch_map(maps.x);
       meet_loaders();
-      if (elect()) load_x<kTokens>(maps.x, jobs, stages);
+      if (elect()) load_x<kTokens>(maps.x, jobs, p.pack.steps, stages);
     } else {
       stages.init(2, decoders);
       slots.init(decoders, decoders);

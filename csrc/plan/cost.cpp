@@ -69,13 +69,14 @@ bool is_bulky(const bitfold_matrix& matrix) {
 bool unpacking_pays(const Problem& problem, int route) {
   constexpr double kBlasProduct = 3.6e-7;  // of a weight and a token, on one multiprocessor
   constexpr double kUnpackStart = 3, kUnpackOverPeak = 1.35;
-  constexpr double kFlagsTrail = 0.4, kBulkyTrail = 0.8;  // the decoder's slower branches
-  const double usual =
+  constexpr double kFlagsTrail = 0.4, kBulkyTrail = 0.7;  // the decoder's slower branches, paid for by the whole block
+  const double trail =
       route == BITFOLD_ROUTE_WGMMA ? (is_compact(problem) ? 0.38 : 0.1) : (is_compact(problem) ? 4 : 2.8);
-  const double trail = usual + kFlagsTrail * (problem.matrix.flags != 0) + kBulkyTrail * is_bulky(problem.matrix);
-  const double blas = kBlasProduct * problem.weights * problem.tokens / problem.device.multiprocessors;
+  const double slower = kFlagsTrail * (problem.matrix.flags != 0) + kBulkyTrail * is_bulky(problem.matrix);
+  const double tokens_behind = trail * problem.tokens + slower * round_up<i64>(problem.tokens, 256);
+  const double behind = kBlasProduct * problem.weights * tokens_behind / problem.device.multiprocessors;
   const double unpacking = kUnpackOverPeak * at_peak_bandwidth(problem, problem.weights * (weight_bytes(problem) + 2));
-  return trail * blas > kUnpackStart + unpacking;
+  return behind > kUnpackStart + unpacking;
 }
 
 }  // namespace bitfold::plan
