@@ -165,7 +165,7 @@ def test_every_block_shape(layout, block_tokens):
 def test_steps_beyond_a_ragged_width_add_nothing(layout):
     weight, matrix = packed("normal", 640, 1040, layout)
     forms = {_lib.ROUTE_MMA: [(8, 3), (64, 1)], _lib.ROUTE_WGMMA: [(8, 3), (32, 2), (64, 2), (256, 1)]}
-    for route, block_tokens, teams in [(route, *form) for route in routes() for form in forms[route]]:
+    for route, block_tokens, teams in [(each, *form) for each in routes() for form in forms[each]]:
         x = inputs(block_tokens, 1040)
         options = _lib.Options(route, 0, block_tokens, 64, teams)
         assert product(matrix, torch.full_like(x, torch.nan), options).isnan().all()  # and leaves NaNs in shared memory
