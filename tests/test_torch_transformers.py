@@ -170,7 +170,10 @@ def test_other_types_are_kept(tmp_path, device, caplog):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: t.pop("model.layers.1.self_attn.k_proj.weight"), "lacks the tensor .model.layers.1.self_attn.k_"),
+        (
+            lambda t: t.pop("model.layers.1.self_attn.k_proj.weight"),
+            "lacks the tensor 'model.layers.1.self_attn.k_proj.weight'",
+        ),
         (lambda t: t.update({"lm_head.weight": t["lm_head.weight"][1:]}), r"lm_head.weight .* shape \(255, 128\)"),
         (lambda t: t.update({name: value.half() for name, value in t.items()}), "no bf16 weights"),
     ],
