@@ -24,7 +24,7 @@ void Reader::read(i64 strip, i64 col, u16* out, i64 stride) const {
   if (matrix_.layout == BITFOLD_LAYOUT_PLAIN) {
     for (int r = 0; r < kStripRows; ++r) {
       const i64 row = std::min(top + r, rows() - 1);
-      memcpy(out + r * stride, data + sizeof(Header) + sizeof(u16) * (row * cols() + col), sizeof(u16) * width);
+      memcpy(out + r * stride, plain_row(matrix_, row) + col, sizeof(u16) * width);
     }
   } else {
     const u32* offset =

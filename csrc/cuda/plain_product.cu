@@ -11,7 +11,7 @@ namespace {
 
 constexpr u32 kWarps = 16;
 
-// One small product: up to 8 * kGroups tokens, times `rows` rows.
+// One small product: a few tokens, times the matrix or one group of its rows.
 struct Piece {
   const u16* weights;  // null for a result of zeros
   Product io;
@@ -51,8 +51,7 @@ struct GroupedPieces {
 template <bool kAligned>
 __device__ __forceinline__ uint4 load_eight(const u16* row, u32 col, u32 end) {
   if constexpr (kAligned) return col < end ? *reinterpret_cast<const uint4*>(row + col) : uint4{};
-  const auto pair = [&](u32 at) { return (at < end ? row[at] : 0u) | (at + 1 < end ? row[at + 1] : 0u) << 16; };
-  return {pair(col), pair(col + 2), pair(col + 4), pair(col + 6)};
+  return load_unaligned_eight(row, col, end);
 }
 
 // Adds every `parts`-th step of a strip, from step `part` on. A lane takes eight neighbouring columns, which is not the

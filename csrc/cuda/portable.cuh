@@ -25,10 +25,7 @@ __device__ __forceinline__ void load_x(const Product& io, u32 cols, bool aligned
     if (aligned) {
       copy_async(to, from, present * 2);
     } else {
-      const auto pair = [&](u32 i) {
-        return (i < present ? from[i] : 0u) | (i + 1 < present ? from[i + 1] : 0u) << 16;
-      };
-      store_shared_x4(to, {pair(0), pair(2), pair(4), pair(6)});
+      store_shared_x4(to, load_unaligned_eight(from, 0, present));
     }
   }
   if (aligned) {

@@ -90,6 +90,12 @@ __device__ __forceinline__ void store_shared_x4(u32 at, uint4 v) {
 
 // ---- Global memory ----
 
+// Eight bf16 values from `col` on, with zeros from `end` on.
+__device__ __forceinline__ uint4 load_unaligned_eight(const u16* row, u32 col, u32 end) {
+  const auto pair = [&](u32 at) { return (at < end ? row[at] : 0u) | (at + 1 < end ? row[at + 1] : 0u) << 16; };
+  return {pair(col), pair(col + 2), pair(col + 4), pair(col + 6)};
+}
+
 // For constant data that is read once. The words keep their values if `wanted` is false.
 __device__ __forceinline__ void stream_in(u32 (&v)[4], const void* from, bool wanted) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];}"

@@ -5,9 +5,10 @@ import math
 from types import SimpleNamespace
 from typing import Any
 
+from bitfold._causes import cause_of
 from bitfold.checkpoint import TensorInfo
 from bitfold.checkpoint.header import DTYPES
-from bitfold.reports.result import ReportError, brief, quiet
+from bitfold.reports.result import ReportError, quiet
 
 _NESTED = ("text_config", "llm_config", "language_config", "decoder")
 _ESSENTIAL = {"hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size"}
@@ -24,7 +25,7 @@ def decoder_config(raw: dict[str, Any], label: str, notes: list[str]) -> Any:
             if config is not None:
                 return config if config.is_encoder_decoder else config.get_text_config(decoder=True)
     except Exception as error:  # Config classes raise whatever they like, and the file's own fields may still do.
-        notes.append(f"transformers refuses this config, so the KV cache may be misjudged: {brief(error)}.")
+        notes.append(f"transformers refuses this config, so the KV cache may be misjudged: {cause_of(error)}.")
     nested: dict[str, Any] = next((raw[key] for key in _NESTED if isinstance(raw.get(key), dict)), {})
     return SimpleNamespace(**{**raw, **nested})
 
@@ -41,7 +42,7 @@ def tensors(raw: dict[str, Any], label: str, notes: list[str]) -> list[TensorInf
             shapes = _shapes(config) if config else {}
     except Exception as error:  # as above
         raise ReportError(
-            f"transformers cannot build a model from {label}: {brief(error)}. Correct the config."
+            f"transformers cannot build a model from {label}: {cause_of(error)}. Correct the config."
         ) from error
     if not shapes:
         raise ReportError(f"{label} does not describe a model that transformers knows. {_USE_HEADERS}")

@@ -1,7 +1,6 @@
 """What every report returns, and what it raises."""
 
 import logging
-import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -40,11 +39,6 @@ def quiet() -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
-
-
-def brief(error: Exception) -> str:
-    """Another library's error, short enough to stand inside a message of ours."""
-    return textwrap.shorten(str(error), 240).rstrip(".") or type(error).__name__
 
 
 def choose(value: str, options: tuple[str, ...], what: str) -> str:

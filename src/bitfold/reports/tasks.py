@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
+from bitfold._causes import cause_of
 from bitfold.errors import BitfoldError
 from bitfold.reports import questions
-from bitfold.reports.result import ReportError, brief, quiet
+from bitfold.reports.result import ReportError, quiet
 
 _SEED = 1234  # lm-eval's own default
 
@@ -125,7 +126,7 @@ def _load(name: str, spec: str | dict[str, Any], manager: Any, limit: int | None
         raise
     except Exception as error:  # from the Hub client, datasets or the task's own code
         raise ReportError(
-            f"Cannot load the task {name!r} or its data: {brief(error)}. Check the connection, or use local data: "
+            f"Cannot load the task {name!r} or its data: {cause_of(error)}. Check the connection, or use local data: "
             "a file of questions as --tasks, or task files with --task-dir."
         ) from error
     if limit is None or limit >= sum(sizes.values()):

@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
+from bitfold._causes import cause_of
 from bitfold.checkpoint import Checkpoint, CheckpointError, guard
 from bitfold.checkpoint.files import read_json
 from bitfold.errors import BitfoldError
@@ -74,8 +74,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     except BitfoldError:
         raise
     except Exception as error:  # the tokenizers library raises bare Exceptions
-        cause = textwrap.shorten(str(error), 240).rstrip(".") or type(error).__name__
-        raise CheckpointError(f"Cannot load the tokenizer of {checkpoint.name}: {cause}. {remedy}") from error
+        raise CheckpointError(f"Cannot load the tokenizer of {checkpoint.name}: {cause_of(error)}. {remedy}") from error
     if len(tokenizer) <= len(set(tokenizer.all_special_ids) | set(tokenizer.added_tokens_decoder)):
         raise CheckpointError(f"The tokenizer of {checkpoint.name} has no vocabulary. {remedy}")
     return tokenizer
