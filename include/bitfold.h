@@ -70,7 +70,8 @@ enum {
   /* The caller has a BLAS, so bitfold_plan_product may answer BITFOLD_ROUTE_UNPACK. */
   BITFOLD_ALLOW_UNPACK = 1,
   /* No programmatic dependent launch. Without this flag a product may read its pack, and nothing else, while the
-   * kernel before it in the stream still runs: set it if that kernel writes the pack.
+   * kernel before it in the stream still runs: set it if that kernel writes the pack. The kernel after a product
+   * may start early too, but not until those before the product have finished.
    * BITFOLD_OVERLAP=0 in the environment sets it for every launch. */
   BITFOLD_NO_OVERLAP = 2,
   /* Force whether Hopper's thread blocks work in pairs that share their loads of x. */

@@ -1,5 +1,6 @@
 /* The rest of a decode step: a paged KV cache, attention over it, and the small operations between products.
- * bitfold.h includes this file, and its rules hold here. */
+ * bitfold.h includes this file, and its rules hold here. Unlike a product, these let the next kernel start while the
+ * one before them still runs, if that next one is launched for programmatic dependent launch. */
 #include "bitfold.h"
 
 #ifndef BITFOLD_DECODING_H

@@ -46,6 +46,13 @@ __device__ __forceinline__ void wait_for_inputs() {
 #endif
 }
 
+// For one thread or more of each block. Engines' kernels read, before their own wait, what was written two kernels
+// back. That is complete only if the kernel between waited before it released them.
+__device__ __forceinline__ void wait_then_release() {
+  wait_for_inputs();
+  release_dependents();
+}
+
 // ---- Shared memory ----
 
 __device__ __forceinline__ u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

@@ -14,7 +14,6 @@ __global__ void __launch_bounds__(kProducerThreads + plan::most_warps(BITFOLD_RO
     sm80_gemm(const __grid_constant__ FusedParameters<Jobs> p, u32 cols, bool x_aligned) {
   extern __shared__ __align__(1024) u8 shared_bytes[];
   const u32 shared = shared_address(shared_bytes), warp = warp_index();
-  release_dependents();
   const Jobs jobs(p.jobs, blockIdx.x, kTokens, shared + p.layout.routing, p.io);
   const plan::Schedule& schedule = jobs.schedule();
   if (jobs.portion().units == 0) return;
@@ -28,7 +27,7 @@ __global__ void __launch_bounds__(kProducerThreads + plan::most_warps(BITFOLD_RO
     }
     spread_table<kLayout>(p.pack, shared + p.layout.table, threadIdx.x, kProducerThreads);
     named_sync<kPrologueBarrier>(blockDim.x);
-    wait_for_inputs();
+    wait_then_release();
     for_each_stage(
         jobs,
         [&](const Job& job, u32 col) {

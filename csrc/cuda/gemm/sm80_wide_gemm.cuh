@@ -24,7 +24,7 @@ __device__ __forceinline__ void produce_wide(const FusedParameters<Jobs>& p, con
   const u32 row = (producer * kLanes + lane_index()) / kChunks, chunk = lane_index() % kChunks;
   const u32 x_at = opaque(x_place<kStepCols>(row, chunk));
   named_sync<kPrologueBarrier>(blockDim.x);
-  wait_for_inputs();
+  wait_then_release();
 #pragma unroll 1
   for (u32 units = jobs.portion().units; units > 0; units--) {
     const Job job = next_job;
@@ -115,7 +115,6 @@ __global__ void __launch_bounds__(kProducerThreads + plan::kWideStrips * 32, 1)
     sm80_wide_gemm(const __grid_constant__ FusedParameters<Jobs> p, u32 cols, bool x_aligned) {
   extern __shared__ __align__(1024) u8 shared_bytes[];
   const u32 shared = shared_address(shared_bytes), warp = warp_index();
-  release_dependents();
   const Jobs jobs(p.jobs, blockIdx.x, plan::kWideTokens);
   if (warp < plan::kProducerWarps) {
     // Each thread arrives for its copies and for its stores.

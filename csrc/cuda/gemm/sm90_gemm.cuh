@@ -133,7 +133,6 @@ __global__ void __launch_bounds__((plan::kProducerWarps + plan::most_warps(BITFO
   extern __shared__ __align__(1024) u8 shared_bytes[];
   const u32 shared = shared_address(shared_bytes), warp = warp_index();
   const Jobs jobs(p.jobs, blockIdx.x, kTokens);
-  release_dependents();
   if (warp >= plan::kProducerWarps) {
     if constexpr (kMovesRegisters)
       claim_registers<consumer_registers(plan::most_warps(BITFOLD_ROUTE_WGMMA, kTokens))>();

@@ -38,7 +38,7 @@ __device__ __forceinline__ void load_x(const CUtensorMap& map, const Jobs& jobs,
   const auto load = [&](const Job& job, u32 col) {
     const u32 within = teams_within(steps, col, teams), tokens = jobs.x_boxes(job) * jobs.x_box();
     claim(teams * tokens * kTokenBytes);
-    if (first) wait_for_inputs();
+    if (first) wait_then_release();
     first = false;
 #pragma unroll 1
     for (u32 box = jobs.rank(); box < jobs.x_boxes(job); box += 1 + multicast) {
