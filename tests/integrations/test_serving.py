@@ -4,6 +4,7 @@ import gc
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -313,6 +314,18 @@ def test_a_compiler_fuses_a_product_with_the_small_kernel_that_alone_reads_it(de
     for ours, expected in zip(torch.compile(mlp, fullgraph=True, options=options)(x), mlp(x), strict=True):
         assert_close(ours, expected)
     assert seen == (["linear", "silu_gate", "linear", "sum_norm"] if reused else ["gated", "normed"])
+
+
+@torch.inference_mode()
+def test_an_engines_norm_keeps_the_calls_that_ask_for_more(device):
+    module = SimpleNamespace(weight=torch.randn(256, device=device).bfloat16(), variance_epsilon=1e-6)
+    norm = partial(between.norm, lambda *_, **__: "theirs", module)
+    x, residual = torch.randn(2, 5, 256, device=device).bfloat16()
+    normed, total = norm(x, residual, None, quant_linear=None)
+    assert torch.equal(bits(total), bits(x + residual))
+    assert_close(normed, torch.rms_norm(total, [256], module.weight, 1e-6))
+    others = norm(x), norm(x, residual, x), norm(x, residual, post_residual_addition=x), norm(x, residual.float())
+    assert others == ("theirs",) * 4
 
 
 def test_a_deleted_model_is_freed():

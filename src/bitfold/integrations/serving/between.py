@@ -1,12 +1,49 @@
-"""The norm and the SiLU between a layer's products, as ops that an engine can compile and fuse into those products."""
+"""The norm and the SiLU between a layer's products, as ops that an engine can compile and fuse into those products.
+
+They let the next product start, and fetch its weights, while they run. The engines' own kernels make it wait.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from bitfold.integrations.serving.products import define, handle_of
+from bitfold.integrations.serving.products import Handle, define, handle_of
 from bitfold.runtime import epilogues, layer_ops
 
 _OPS = torch.ops.bitfold_serving
+_WIDEST_NORM = 32768
+
+
+def suit(device: torch.device, exact: bool, tensor_parallel: int) -> bool:
+    """With tensor parallelism an all-reduce lies between, which engines may fuse with their own norm."""
+    overlaps = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    return overlaps and not exact and tensor_parallel == 1
+
+
+def gate(original: Callable[..., Tensor], x: Tensor) -> Tensor:
+    """In place of an engine's `SiluAndMul`."""
+    return _OPS.silu_gate(x) if is_matrix(x) and not x.shape[1] % 16 else original(x)
+
+
+def gated_product(x: Tensor, weight: Handle) -> Tensor:
+    """For an engine that compiles nothing, so that `fuse` cannot."""
+    return _OPS.gated(x, None, weight.key, weight.rows)
+
+
+def norm(
+    original: Callable[..., Any], module: Any, x: Tensor, residual: Tensor | None = None, *more: Any, **named: Any
+) -> Any:
+    """In place of an engine's `RMSNorm`, which keeps the calls that ask for more than a sum and its norm."""
+    plain = all(value is None for value in (*more, *named.values())) and module.weight.dtype == torch.bfloat16
+    if not (plain and is_matrix(x) and is_matrix(residual)) or x.shape[1] % 8 or x.shape[1] > _WIDEST_NORM:
+        return original(x, residual, *more, **named)
+    return _OPS.sum_norm(x, residual, module.weight, module.variance_epsilon)
+
+
+def is_matrix(x: object) -> bool:
+    return isinstance(x, Tensor) and x.dtype == torch.bfloat16 and x.dim() == 2
 
 
 def _dense(x: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class Handle:
         self._follower: weakref.ref[Handle] | None = None
         number = next(_numbers)
         _handles[number] = self
-        self._key = torch.tensor([number], device="cpu")
+        self.key = torch.tensor([number], device="cpu")
 
     @property
     def weight(self) -> PackedTensor:
@@ -57,17 +57,17 @@ class Handle:
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if torch.compiler.is_compiling():
-            return torch.ops.bitfold_serving.linear(x, bias, self._key, self.rows)
+            return torch.ops.bitfold_serving.linear(x, bias, self.key, self.rows)
         return self._linear(x, bias)
 
     def lookup(self, ids: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
-            return torch.ops.bitfold_serving.lookup(ids, self._key, self.cols)
+            return torch.ops.bitfold_serving.lookup(ids, self.key, self.cols)
         return self._lookup(ids)
 
     def grouped(self, x: Tensor, ids: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
-            return torch.ops.bitfold_serving.grouped(x, ids, self._key, self.rows)
+            return torch.ops.bitfold_serving.grouped(x, ids, self.key, self.rows)
         return self._grouped(x, ids)
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:

@@ -23,7 +23,7 @@ from bitfold.integrations.serving.layers import adopt_tables, give_back_stacked,
 from bitfold.integrations.serving.loading import load
 from bitfold.integrations.serving.reading import Reader
 from bitfold.integrations.serving.settings import FIXED_WEIGHTS
-from bitfold.integrations.sglang import ENGINE, models
+from bitfold.integrations.sglang import ENGINE, models, small_kernels
 from bitfold.integrations.sglang.methods import DraftTable, Table
 
 _log = logging.getLogger("bitfold")
@@ -97,6 +97,7 @@ def _load_packed(
                 loader._get_weights_iterator = lambda source: _read(loader, source, reader, config.packed_folder)
             loader.load_weights_only(model, loader._get_all_weights(model_config, model), device)
         loader.postprocess_weights(model, device)
+    small_kernels.adopt(model, device, config.settings.exact)
     vars(model)["_derived_weight_cache_error"] = FIXED_WEIGHTS  # SGLang answers every kind of update with this
 
     schedule = context.get_schedule()
