@@ -21,6 +21,7 @@ _PLUG_INS = {
     "bitfold.integrations.savers.accelerate": {"accelerate", _PACKED},
     "bitfold.integrations.savers.hub": {"huggingface_hub.serialization", _PACKED},
     "bitfold.integrations.accelerate": {"accelerate", _PACKED},
+    "bitfold.integrations.flops": {"torch.utils.flop_counter", _PACKED},
     "bitfold.integrations.peft": {"peft", _PACKED},
 }
 _WATCHED = set().union(*_PLUG_INS.values())

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import func, nn
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import bitfold
 from bitfold import BitfoldError, PackedTensor, ops
@@ -45,6 +46,7 @@ TRANSFORMS = {
     "dual": dual,
     "dual, tracked": lambda f, x: dual(f, x.clone().requires_grad_()),
     "twice": twice,
+    "negative view": lambda f, x: f(torch._neg_view(x)),
 }
 
 
@@ -69,6 +71,24 @@ def test_derivatives_and_transforms(device, transform):
     for name, functions in pairs(device).items():
         expected, found = (TRANSFORMS[transform](f, x) for f in functions)
         assert distance(found, expected) < 0.03, name
+
+
+def test_negative_views_of_a_weight_and_a_bias(device):
+    x, w, bias = random(3, 128, device=device), weight(96, 128, device=device), random(96, device=device)
+    packed = bitfold.pack(torch._neg_view(w))
+    assert same_bits(packed.unpack(), -w)
+    assert same_bits(bitfold.linear(x, packed, torch._neg_view(bias)), bitfold.linear(x, packed, -bias))
+
+
+def test_flops_are_counted_as_in_bf16(device):
+    def flops(f):
+        x = random(1, 3, 128, device=device).requires_grad_()
+        with FlopCounterMode(display=False) as counter:
+            f(x).sum().backward(inputs=x)
+        return counter.get_total_flops()
+
+    for name, (plain, packed) in pairs(device).items():
+        assert flops(packed) == flops(plain) > 0, name
 
 
 def test_a_traced_derivative():

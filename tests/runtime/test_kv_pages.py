@@ -200,6 +200,11 @@ def test_norm_and_gate_round_as_transformers_does(device, cols):
     total = x + residual
     nearly_same(layer_ops.add_norm(x, residual, weight[0], 1e-6), rms_norm(total, weight[0]))
     assert same(residual, total)
+    out, number = torch.empty_like(x), x.get_device()
+    addresses = (each.data_ptr() for each in (x, residual, weight))
+    abi.add_norm(*addresses, 1e-6, 3, cols, out.data_ptr(), number, native.context(number))
+    assert same(residual, total + x)
+    nearly_same(out, rms_norm(residual, weight[0]))
     nearly_same(layer_ops.silu_gate(torch.cat([4 * x, weight], dim=1)), F.silu(4 * x) * weight)
 
 

@@ -64,6 +64,7 @@ def settle(blob: Tensor) -> Tensor:
 
 def pack(weights: Tensor, layout: int) -> tuple[Tensor, Header]:
     """Packs a contiguous bf16 matrix on its own device."""
+    weights = weights.resolve_neg()
     rows, cols = weights.shape
     device = ordinal(weights.device)
     workspace = weights.new_empty(abi.pack_workspace(rows, cols, device), dtype=torch.uint8)

@@ -37,7 +37,8 @@ def mismatch(x: Tensor, weight: Tensor, bias: Tensor | None, dims: int = 2) -> s
 def _ordinary(x: Tensor, blob: Tensor, bias: Tensor | None) -> bool:
     """Whether a kernel may be called directly, which saves the dispatcher's time."""
     plain = type(x) is Tensor and type(blob) is Tensor and (bias is None or type(bias) in _PLAIN)
-    return plain and not torch_compat.observed()
+    # The dispatcher applies a lazy negation, which memory does not show.
+    return plain and not (torch_compat.observed() or x.is_neg() or (bias is not None and bias.is_neg()))
 
 
 def _differentiated(x: Tensor, bias: Tensor | None) -> bool:
