@@ -16,8 +16,20 @@ def assert_same(run, bf16):
 
 def assert_close(run, bf16):
     assert_scores_close(run, bf16)
+    assert_steps_close(run, bf16, 0.4)
     assert run.calls["product"] and run.calls["lookup"]
     assert run.device == "cuda" or not run.calls["unpack"]  # a GPU unpacks slices for a long prompt
+
+
+def assert_steps_close(ours, theirs, tolerance):
+    """Two greedy answers may part, but only at a near tie. Returns for how many tokens they agreed."""
+    agreed = 0
+    for (token, logprob), (expected, expected_logprob) in zip(ours["tokens"], theirs["tokens"], strict=False):
+        assert logprob == pytest.approx(expected_logprob, abs=tolerance)
+        if token != expected:
+            break
+        agreed += 1
+    return agreed
 
 
 def errors(ours, theirs):
@@ -34,6 +46,13 @@ def assert_scores_close(ours, theirs):
     print(f"log-probabilities: mean error {mean:.4f}, largest {largest:.4f}")
     assert mean < 0.08
     assert largest < 0.4
+
+
+def assert_small_kernels_are_ours(run):
+    import torch
+
+    wanted = run.device == "cuda" and torch.cuda.get_device_capability() >= (9, 0)
+    assert bool(run.calls["sum_norm"]) == bool(run.calls["silu_gate"] + run.calls["gated_product"]) == wanted
 
 
 def held(run):

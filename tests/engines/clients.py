@@ -82,7 +82,7 @@ class Client:
     async def _complete_or_cancel(self, number):
         """OpenAI's client would be the slowest part of a soak."""
         draw, cancel = random.Random(number), number % 10 == 9
-        prompt = draw.choices(range(256), k=round(180 ** draw.random()))
+        prompt = draw.choices(range(1, 256), k=round(180 ** draw.random()))  # SGLang takes [0] for empty
         length = 64 if cancel else draw.randint(1, 32)
         body = {"model": self._model, "prompt": prompt, "max_tokens": length, "temperature": 0, "ignore_eos": True}
         async with self._http.post("/v1/completions", json=body | {"stream": cancel}) as response:
@@ -90,6 +90,7 @@ class Client:
                 await response.content.readline()
                 response.close()
                 return "cancelled"
+            assert response.ok, await response.text()
             return "complete" if (await response.json())["usage"]["completion_tokens"] == length else "short"
 
     async def _reply(self, model, length):

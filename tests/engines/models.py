@@ -46,11 +46,19 @@ def hybrid(folder):
     _save(hf.JambaConfig(**SHARED, num_experts=1, attn_layer_period=2, attn_layer_offset=1, mamba_dt_rank=32), folder)
 
 
+def delta(folder):
+    """One gated DeltaNet layer and one of attention, both with experts."""
+    layers = {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2}
+    heads = {"head_dim": 128, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    _save(hf.Qwen3NextConfig(**SHARED, **layers, **heads, **experts, shared_expert_intermediate_size=128), folder)
+
+
 def latent(folder):
     heads = {"num_key_value_heads": 4, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 128}
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "n_group": 1}
-    experts |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-    ranks = {"q_lora_rank": 128, "kv_lora_rank": 256}
+    experts |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+    ranks = {"q_lora_rank": 128, "kv_lora_rank": 512}  # the only rank that SGLang's Triton kernels take here
     _save(hf.DeepseekV3Config(**SHARED | heads, **experts, **ranks, topk_group=1, first_k_dense_replace=1), folder)
 
 

@@ -29,10 +29,13 @@ def raise_loopback():
         fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
 
 
-def free_port():
+@contextlib.contextmanager
+def reserved_port():
+    """A port that is let go may be taken by any connection while the server starts. Servers can bind it meanwhile."""
     with socket.socket() as handle:
+        handle.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         handle.bind(("127.0.0.1", 0))
-        return handle.getsockname()[1]
+        yield handle.getsockname()[1]
 
 
 async def wait_for_model(server, client):
@@ -63,11 +66,8 @@ async def use(server, port, plan):
     return answers
 
 
-def main(plan, turn):
-    if plan["isolated"]:
-        raise_loopback()
+def main(plan, turn, port):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    port = free_port()
     server = subprocess.Popen([*plan["command"], "--port", str(port)], start_new_session=True)
     try:
         Path("answers").write_text(json.dumps(asyncio.run(use(server, port, plan))))
@@ -82,5 +82,7 @@ def main(plan, turn):
 
 if __name__ == "__main__":
     plan = json.loads(Path(sys.argv[1]).read_text())
-    with open(os.environ["PROBE_LOCK"], "w") as turn:
-        main(plan, turn)
+    if plan["isolated"]:
+        raise_loopback()
+    with open(os.environ["PROBE_LOCK"], "w") as turn, reserved_port() as port:
+        main(plan, turn, port)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from engines.checks import BITFOLD, assert_close, assert_same, assert_scores_close, errors, need_gpu
+from engines.checks import BITFOLD, assert_close, assert_same, assert_scores_close, assert_steps_close, errors, need_gpu
 
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 LINEAR = (*ATTENTION, "gate_proj", "up_proj", "down_proj")
@@ -30,15 +30,8 @@ def serve(engine, tiny):
 def assert_each_request_gets_its_adapter(run):
     first, second = run["adapters"]["alone"]
     assert min(errors(*pair)[0] for pair in [(first, second), (first, run), (second, run)]) > 0.2
-    agreed = 0
-    for together, alone in zip(run["adapters"]["together"], [first, second, run], strict=True):
-        # Another batch rounds otherwise, so two greedy answers may part, but only at a near tie.
-        for (token, logprob), (expected, expected_logprob) in zip(together["tokens"], alone["tokens"], strict=False):
-            assert logprob == pytest.approx(expected_logprob, abs=0.1)
-            if token != expected:
-                break
-            agreed += 1
-    assert agreed >= 8
+    pairs = zip(run["adapters"]["together"], [first, second, run], strict=True)  # another batch rounds otherwise
+    assert sum(assert_steps_close(together, alone, 0.1) for together, alone in pairs) >= 8
 
 
 def assert_same_with_adapters(run, bf16):

@@ -1,15 +1,26 @@
 """Architectures that take another path through an engine than Llama does."""
 
+from functools import partial
+
 import pytest
 
 from engines.checks import BITFOLD, assert_close, assert_same, logged_bytes, need_gpu
 
+ATTENTION = {
+    "hybrid": {"vllm": ("hybrid", ""), "sglang": ("delta", "--linear-attn-backend triton --max-mamba-cache-size 64")},
+    "latent": {"vllm": ("latent", "--attention-backend TRITON_MLA"), "sglang": ("latent", "")},
+}
 
-@pytest.mark.parametrize("model", ["hybrid", "latent"])
-def test_other_kinds_of_attention_in_exact_mode(engine, tiny, model):
+
+@pytest.mark.parametrize("kind", ATTENTION)
+def test_other_kinds_of_attention(engine, tiny, kind):
     need_gpu(engine)
-    flags = "--attention-backend TRITON_MLA" if (engine.name, model) == ("vllm", "latent") else ""
-    assert_same(engine.serve(tiny(model), f"{BITFOLD} {flags}", BITFOLD_EXACT="1"), engine.serve(tiny(model), flags))
+    model, flags = ATTENTION[kind][engine.name]
+    serve = partial(engine.serve, tiny(model))
+    bf16, exact = serve(flags), serve(f"{BITFOLD} {flags}", BITFOLD_EXACT="1")
+    fused = serve(f"{BITFOLD} {flags}", mode="graphs")
+    assert_same(exact, bf16)
+    assert_close(fused, bf16)
 
 
 def test_mixtral_runs_only_the_chosen_experts(engine, tiny):

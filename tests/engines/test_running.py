@@ -81,6 +81,13 @@ def test_a_start_that_packs_other_layers_does_not_use_the_compile_cache(engine, 
     assert cache_key(second) != cache_key(first)
 
 
+def test_sglang_compiles_its_decode_step_on_request(engine, tiny):
+    need_gpu(engine, "sglang")
+    flags = f"{BITFOLD} --enable-torch-compile --torch-compile-max-bs 1 --disable-prefill-cuda-graph"
+    run = engine.serve(tiny("untied"), flags, mode="compiled")
+    assert_close(run, engine.serve(tiny("untied")))
+
+
 def test_soak(engine, tiny):
     count = 10_000 if engine.device == "cuda" else 300
     run = engine.serve(tiny("moe"), BITFOLD, ("soak", count), mode=engine.usual_mode, PROBE_MEMORY="1")

@@ -6,7 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from engines.checks import BITFOLD, assert_close, assert_same, held, logged_bytes, need_two_devices
+from engines.checks import (
+    BITFOLD,
+    assert_close,
+    assert_same,
+    assert_small_kernels_are_ours,
+    held,
+    logged_bytes,
+    need_two_devices,
+)
 
 PARALLEL = {
     "vllm": {"tensor": "--tensor-parallel-size 2", "pipeline": "--pipeline-parallel-size 2"},
@@ -20,6 +28,7 @@ def test_smollm2_in_default_mode(engine, real_model):
     run = engine.serve(real_model, "--layout compact", ("streams", 32), through_bitfold=True)
     assert "Paris" in run["text"]
     assert_close(run, bf16)
+    assert_small_kernels_are_ours(run)
     assert run["addresses"] == ["127.0.0.1"]
 
     print(f"weights held: {held(run):,} bytes, against {held(bf16):,}")

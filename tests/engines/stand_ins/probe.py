@@ -114,6 +114,6 @@ def _log_native_calls(path):
 
         return call
 
-    for name in ("product", "grouped_product", "lookup", "unpack"):
+    for name in ("product", "grouped_product", "lookup", "unpack", "sum_norm", "silu_gate", "gated_product"):
         setattr(abi, name, logged(name, getattr(abi, name)))
     abi.mix_experts = logged("grouped_product", abi.mix_experts)  # both of a layer's, in one call
