@@ -1,4 +1,4 @@
-"""What the benchmarks of vLLM's offline engine and of its server share: settings, timing and the report."""
+"""What the benchmarks of the offline engines and of vLLM's server share: settings, timing and the report."""
 
 import json
 import os
@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-# Both benchmarks use these, so one finds what the other has compiled.
+OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
+# vLLM's. Both benchmarks use these, so one finds what the other has compiled.
 SETTINGS = {
     "max_model_len": 4608,
     "max_num_seqs": 256,

@@ -1,6 +1,6 @@
 """`vllm serve` held to a smaller card's memory, in bf16 and with Bitfold. Prints one JSON object.
 
-python benchmarks/vllm/server.py MODEL
+python benchmarks/serving/server.py MODEL
 
 A case is sequences x prompt tokens + new tokens. Servers start side by side, but size their caches and are timed one
 at a time. The GPU must have room for all of them, and nothing else may use it.

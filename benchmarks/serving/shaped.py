@@ -1,6 +1,6 @@
 """Writes a checkpoint of a large model's shapes, filled with runs of a small one's real weights.
 
-python benchmarks/vllm/shaped.py dense OUT
+python benchmarks/serving/shaped.py dense OUT
 """
 
 import argparse
@@ -25,10 +25,10 @@ CONFIGS = {
         "intermediate_size": 12288,
         "num_key_value_heads": 8,
     },
-    "experts": {  # eight layers of Qwen3-30B-A3B
+    "experts": {  # half of Qwen3-30B-A3B's layers, so that two engines fit in 80 GB
         "model_type": "qwen3_moe",
         "architectures": ["Qwen3MoeForCausalLM"],
-        "num_hidden_layers": 8,
+        "num_hidden_layers": 24,
         "hidden_size": 2048,
         "moe_intermediate_size": 768,
         "num_key_value_heads": 4,
