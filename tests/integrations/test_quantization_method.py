@@ -210,7 +210,8 @@ def run(*words):
 @pytest.mark.slow
 @pytest.mark.parametrize("order", ["bitfold.tensor, {hosts}", "{hosts}, bitfold.tensor"])
 def test_any_order_of_imports(folders, order):
-    imports = order.format(hosts="transformers.modeling_utils, diffusers.models.modeling_utils, peft")
+    hosts = "transformers.modeling_utils, diffusers.models.modeling_utils, peft, torch.utils.flop_counter"
+    imports = order.format(hosts=hosts)
     code = f"import sys, {imports}; assert bitfold._hosts._PLUG_INS.keys() <= sys.modules.keys(); {LOAD}"
     status, out, err = run(sys.executable, "-c", code, folders[1])
     assert not status and "PackedTensor" in out and "cannot plug" not in err, err
