@@ -5,6 +5,8 @@ from torch import Tensor
 
 from bitfold._core import abi, native
 
+WIDEST_NORM = 32768  # the most columns that `bitfold_sum_norm` takes
+
 
 def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()

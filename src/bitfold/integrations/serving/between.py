@@ -13,7 +13,6 @@ from bitfold.integrations.serving.products import Handle, define, handle_of
 from bitfold.runtime import epilogues, layer_ops
 
 _OPS = torch.ops.bitfold_serving
-_WIDEST_NORM = 32768
 
 
 def suit(device: torch.device, exact: bool, tensor_parallel: int) -> bool:
@@ -37,7 +36,7 @@ def norm(
 ) -> Any:
     """In place of an engine's `RMSNorm`, which keeps the calls that ask for more than a sum and its norm."""
     plain = all(value is None for value in (*more, *named.values())) and module.weight.dtype == torch.bfloat16
-    if not (plain and is_matrix(x) and is_matrix(residual)) or x.shape[1] % 8 or x.shape[1] > _WIDEST_NORM:
+    if not (plain and is_matrix(x) and is_matrix(residual)) or x.shape[1] % 8 or x.shape[1] > layer_ops.WIDEST_NORM:
         return original(x, residual, *more, **named)
     return _OPS.sum_norm(x, residual, module.weight, module.variance_epsilon)
 

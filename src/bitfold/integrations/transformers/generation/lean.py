@@ -39,7 +39,6 @@ _PARTS: dict[str, dict[str, Any]] = {
     "RotaryEmbedding": {},
 }
 _WITH_HEAD_NORMS = {"Qwen3Attention": _PARTS["Attention"] | {"q_norm": "RMSNorm", "k_norm": "RMSNorm"}}
-_WIDEST = 32768
 
 Product = Callable[[Tensor], Tensor]
 # Takes a layer's number, its queries, keys and values as [tokens, heads x size], and its scale.
@@ -71,7 +70,7 @@ def fits(model: Any) -> bool:
             return False
     body, width = model.model, config.hidden_size
     size = 2 * body.rotary_emb.inv_freq.numel()
-    if width % 8 or width > _WIDEST or size not in HEAD_SIZES or not _norm_fits(body.norm, width):
+    if width % 8 or width > layer_ops.WIDEST_NORM or size not in HEAD_SIZES or not _norm_fits(body.norm, width):
         return False
     return all(_layer_fits(layer, index, size, width) for index, layer in enumerate(body.layers))
 
