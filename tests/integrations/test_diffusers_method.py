@@ -2,9 +2,11 @@
 
 import copy
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
+from packaging.version import Version
 
 import bitfold
 from bitfold import BitfoldConfig
@@ -80,16 +82,20 @@ def test_from_pipe_shares_the_packed_parts():
     assert_packed(other)
 
 
-def test_group_offloading_to_disk(tmp_path):
+@torch.no_grad()
+def test_group_offloading_to_disk_works_or_loses_nothing(tmp_path):
     from diffusers.hooks import apply_group_offloading
 
     module, x = bitfold.compress(attention()), random(3, 128)
-    with torch.no_grad():
-        wanted = module(x)
+    wanted = module(x)
+    refused = Version(diffusers.__version__) >= Version("0.44")
+    with (
+        pytest.raises(ValueError, match="Disk offloading is not supported.*PackedTensor") if refused else nullcontext()
+    ):
         apply_group_offloading(
             module, torch.device("cpu"), offload_type="leaf_level", offload_to_disk_path=str(tmp_path)
         )
-        assert same_bits(module(x), wanted) and same_bits(module(x), wanted)
+    assert same_bits(module(x), wanted) and same_bits(module(x), wanted)
 
 
 @pytest.mark.slow
