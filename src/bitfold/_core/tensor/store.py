@@ -30,6 +30,7 @@ class Store:
     _address = 0
     made = 0  # how many there have been, which grows with every write too
     shared = False  # whether another process reads the pack, and so would miss a write
+    frozen: str | None = None  # why writes are refused, where something holds the pack's address
 
     def __init__(self, blob: Tensor, header: Header | None, layout: int | None, serial: int | None = None) -> None:
         """Without a header, the bytes are validated when one is first needed."""
@@ -86,6 +87,8 @@ class Store:
         return (ops.run_unpack if direct else ops.unpack)(self.blob, self.header, first, count)
 
     def write(self, matrix: Tensor) -> None:
+        if self.frozen:
+            raise ArgumentError(self.frozen)
         new = Store.pack(matrix, self.layout)
         # In one step, so that not even Ctrl-C leaves a pack with another's header.
         self.__dict__.update(blob=new.blob, header=new.header, serial=new.serial)
