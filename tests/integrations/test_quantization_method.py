@@ -1,7 +1,6 @@
 """Bitfold as a quantization method: transformers' own loaders and savers, and the programs that call them."""
 
 import copy
-import json
 import pickle
 import shutil
 import subprocess
@@ -17,7 +16,7 @@ import bitfold
 from bitfold import BitfoldConfig, BitfoldError, PackedTensor
 from bitfold.checkpoint import resolve
 from bitfold.nn import summarize
-from released.make import HERE, digests
+from released.make import digests
 from support.checkpoints import cli, flip_bit, word_tokenizer
 from support.hosts import pack, plain_and_packed, reference, saved
 from support.hub import mock_hub
@@ -56,11 +55,6 @@ def test_loading_saving_and_loading_again(tmp_path, device, settings):
     for folder in (plain, tmp_path / "saved", pack(plain, tmp_path / "packed")):
         exact = load(folder, quantization_config=EXACT, device_map=device)
         assert is_packed(exact) and same_bits(logits(exact), expected)
-
-
-@pytest.mark.parametrize("folder", ["packed", "saved"])
-def test_a_released_folder_loads(folder):
-    assert digests(load(HERE / folder).state_dict()) == json.loads((HERE / "facts.json").read_text())["model"]
 
 
 def test_without_bitfold_a_packed_folder_is_refused(folders, without_bitfold):

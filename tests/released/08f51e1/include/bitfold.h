@@ -16,15 +16,17 @@
 extern "C" {
 #endif
 
-#if defined(__GNUC__)
+#if defined(_WIN32) && defined(bitfold_EXPORTS) /* set while the DLL itself is built */
+#define BITFOLD_API __declspec(dllexport)
+#elif defined(__GNUC__) && !defined(_WIN32)
 #define BITFOLD_API __attribute__((visibility("default")))
 #else
 #define BITFOLD_API
 #endif
 
 /* Rises when functions are added. Nothing is removed or changed. */
-#define BITFOLD_API_VERSION 1
-/* The newest version of docs/format.md that this library reads, and the one that it writes. */
+#define BITFOLD_API_VERSION 2
+/* The newest version of docs/internals/format.md that this library reads, and the one that it writes. */
 #define BITFOLD_FORMAT_VERSION 1
 
 typedef int32_t bitfold_status;
@@ -60,11 +62,21 @@ enum {
 };
 
 enum {
+  BITFOLD_EPILOGUE_GATE = 1, /* bitfold_gated_product */
+  BITFOLD_EPILOGUE_NORM = 2  /* bitfold_normed_product */
+};
+
+enum {
   /* The caller has a BLAS, so bitfold_plan_product may answer BITFOLD_ROUTE_UNPACK. */
   BITFOLD_ALLOW_UNPACK = 1,
   /* No programmatic dependent launch. Without this flag a product may read its pack, and nothing else, while the
-   * kernel before it in the stream still runs: set it if that kernel writes the pack. */
-  BITFOLD_NO_OVERLAP = 2
+   * kernel before it in the stream still runs: set it if that kernel writes the pack. The kernel after a product
+   * may start early too, but not until those before the product have finished.
+   * BITFOLD_OVERLAP=0 in the environment sets it for every launch. */
+  BITFOLD_NO_OVERLAP = 2,
+  /* Force whether Hopper's thread blocks work in pairs that share their loads of x. */
+  BITFOLD_MULTICAST = 4,
+  BITFOLD_NO_MULTICAST = 8
 };
 
 /* A pack known to be well formed. bitfold_pack_write and bitfold_validate fill it. After copying the bytes elsewhere,
@@ -112,6 +124,17 @@ typedef struct bitfold_plan {
   uint64_t workspace_bytes;
 } bitfold_plan;
 
+/* A layer of experts with a gated SiLU, and the routing of some tokens. */
+typedef struct bitfold_experts {
+  const bitfold_matrix* up;   /* stacks `groups` matrices [2 inner, cols], each with its gate rows above its up rows */
+  const bitfold_matrix* down; /* stacks `groups` matrices [n, inner] */
+  int64_t groups;
+  const void* ids;      /* [tokens, chosen]; an id out of range adds nothing */
+  const float* weights; /* [tokens, chosen] */
+  int32_t chosen;
+  int32_t id_bytes; /* 4 or 8 */
+} bitfold_experts;
+
 typedef struct bitfold_device_info {
   char name[256];
   int32_t capability; /* 90 for sm_90 */
@@ -119,7 +142,7 @@ typedef struct bitfold_device_info {
   int32_t shared_bytes; /* the most that a thread block may have */
   int32_t supported;
   uint64_t memory_bytes;
-  uint64_t bandwidth; /* peak bytes a second */
+  uint64_t bandwidth; /* peak bytes a second; the planner estimates it if 0 */
 } bitfold_device_info;
 
 /* ---- The library and its devices ---- */
@@ -190,22 +213,69 @@ BITFOLD_API bitfold_status bitfold_plan_product(const bitfold_matrix* matrix, in
 BITFOLD_API bitfold_status bitfold_plan_product_for(const bitfold_device_info* device, const bitfold_matrix* matrix,
                                                     int64_t tokens, const bitfold_options* options, bitfold_plan* plan);
 
+/* Predicts a product's time on a GPU route, and a BLAS's on bf16 weights, from the GPU's peak rates. Nothing runs. */
+BITFOLD_API bitfold_status bitfold_predict_product(const bitfold_device_info* device, const bitfold_matrix* matrix,
+                                                   int64_t tokens, int32_t route, double* microseconds,
+                                                   double* blas_microseconds);
+
 /* y[tokens, rows] = x[tokens, cols] W^T + bias[rows], for any shape; `bias` may be NULL. Sums are fp32 in a fixed
  * order and rounded once, so the same call on the same device gives the same bits. x and y must not overlap. */
 BITFOLD_API bitfold_status bitfold_product(const bitfold_matrix* matrix, const uint16_t* x, int64_t x_stride,
                                            int64_t tokens, const uint16_t* bias, uint16_t* y, int64_t y_stride,
                                            const bitfold_options* options, const bitfold_context* context);
 
+/* The same, and as it ends it sends L2 the start of `next`, which is likely to meet as many tokens soon. `next` may be
+ * NULL. It changes no result, but its bytes must last as long as this call's work does. Only Hopper makes use of it. */
+BITFOLD_API bitfold_status bitfold_product_before(const bitfold_matrix* matrix, const uint16_t* x, int64_t x_stride,
+                                                  int64_t tokens, const uint16_t* bias, uint16_t* y, int64_t y_stride,
+                                                  const bitfold_matrix* next, const bitfold_options* options,
+                                                  const bitfold_context* context);
+
+/* The plan of one of the next two calls, which fuse a layer's next operation into a product. Its route is 0 where that
+ * call cannot run, or where bitfold_product and the operation apart are faster. Both need Hopper and no plain pack.
+ * Their buffers and x's stride are multiples of 16 bytes, all but x are contiguous, and `next` is as above. */
+BITFOLD_API bitfold_status bitfold_plan_epilogue(const bitfold_matrix* matrix, int64_t tokens, int32_t epilogue,
+                                                 const bitfold_options* options, bitfold_plan* plan);
+
+/* A product, then bitfold_silu_gate: y[tokens, rows / 2]. Rows are a multiple of 32. */
+BITFOLD_API bitfold_status bitfold_gated_product(const bitfold_matrix* matrix, const uint16_t* x, int64_t x_stride,
+                                                 int64_t tokens, uint16_t* y, const bitfold_matrix* next,
+                                                 const bitfold_options* options, const bitfold_context* context);
+
+/* A product, then bitfold_sum_norm: `sum` may be `residual`. Rows are a multiple of 8, and at most 8192. */
+BITFOLD_API bitfold_status bitfold_normed_product(const bitfold_matrix* matrix, const uint16_t* x, int64_t x_stride,
+                                                  int64_t tokens, const uint16_t* residual, const uint16_t* weight,
+                                                  float epsilon, uint16_t* sum, uint16_t* y, const bitfold_matrix* next,
+                                                  const bitfold_options* options, const bitfold_context* context);
+
 /* A product for mixtures of experts. The matrix stacks `groups` matrices of n = rows / groups rows. For i below
  * `count`, with g = ids[i]:
  *
  *     y[i, n] = x[i / repeat, cols] W[g]^T + bias[g, n]
  *
- * y is contiguous, and an id out of range gives a row of zeros. Only the groups named are read. Needs no workspace. */
+ * y is contiguous, and an id out of range gives a row of zeros. Only the groups named are read. It needs no
+ * workspace, but a GPU is much faster on many tokens with the one below, if x, its stride and y are multiples of 16.
+ */
 BITFOLD_API bitfold_status bitfold_grouped_product(const bitfold_matrix* matrix, int64_t groups, const int64_t* ids,
                                                    int64_t count, const uint16_t* x, int64_t x_stride, int64_t repeat,
                                                    const uint16_t* bias, uint16_t* y, const bitfold_options* options,
                                                    const bitfold_context* context);
+
+/* The workspace that would speed that product up, or 0. Here and below, `data` is not read. */
+BITFOLD_API bitfold_status bitfold_grouped_workspace(const bitfold_matrix* matrix, int64_t groups, int64_t count,
+                                                     const bitfold_options* options, uint64_t* bytes);
+
+/* The workspace of bitfold_mix_experts, or 0 if it cannot serve these experts: it needs Hopper, at most 2048 groups, no
+ * plain pack, `inner` and `n` in multiples of 16, and `cols` of 8. Two grouped products serve any. */
+BITFOLD_API bitfold_status bitfold_experts_workspace(const bitfold_experts* experts, int64_t tokens,
+                                                     const bitfold_options* options, uint64_t* bytes);
+
+/* y[t, n] = the sum over k of weights[t, k] down[g] (SiLU(gate[g] x[t]) * up[g] x[t]), with g = ids[t, k].
+ * Each step rounds to bf16, and the last sum is fp32 in the order of k. y is contiguous. x, its stride and y are
+ * multiples of 16 bytes. */
+BITFOLD_API bitfold_status bitfold_mix_experts(const bitfold_experts* experts, const uint16_t* x, int64_t x_stride,
+                                               int64_t tokens, uint16_t* y, const bitfold_options* options,
+                                               const bitfold_context* context);
 
 #ifdef __cplusplus
 }

@@ -1,5 +1,6 @@
 /* The rest of a decode step: a paged KV cache, attention over it, and the small operations between products.
- * bitfold.h includes this file, and its rules hold here. */
+ * bitfold.h includes this file, and its rules hold here. Unlike a product, these let the next kernel start while the
+ * one before them still runs, if that next one is launched for programmatic dependent launch. */
 #include "bitfold.h"
 
 #ifndef BITFOLD_DECODING_H
@@ -11,7 +12,7 @@ extern "C" {
 
 #define BITFOLD_PAGE_TOKENS 16
 
-/* One layer's keys and values, as docs/kv-cache.md specifies them. Every buffer lies on `device`. Token t of a sequence
+/* One layer's keys and values (docs/internals/kv-cache.md). Every buffer lies on `device`. Token t of a sequence
  * is in page table[sequence, t / 16] once all 16 tokens of that page are there, and in the sequence's tail until then.
  * Sequences may share finished pages. A page may be read only if bitfold_kv_append wrote it. */
 typedef struct bitfold_kv_cache {
@@ -54,6 +55,12 @@ typedef struct bitfold_attention {
 BITFOLD_API bitfold_status bitfold_kv_page_size(int32_t heads, int32_t head_size, int32_t layout, uint64_t* bytes,
                                                 uint64_t* spill_words);
 
+/* What a caller needs to move the spill of a BITFOLD_LAYOUT_FAST page. For each of its 2 * heads sheets, the byte at
+ * kinds[sheet] in the page is an index into the 256 `words`, which gives how much spill the sheet has. If it has any,
+ * the uint32_t at byte places[sheet] is the word at which that starts. Since API 2. */
+BITFOLD_API bitfold_status bitfold_kv_spill_map(int32_t heads, int32_t head_size, int64_t* kinds, int64_t* places,
+                                                int64_t* words);
+
 /* Stores the last `count` tokens of every sequence, which `lengths` already counts, and packs each page that they
  * finish. The host refuses lengths and page numbers out of range; a GPU cannot without waiting, and skips them.
  * Where the spill is full, the head of the page that needed it reads back as NaNs and bitfold_kv_check fails. */
@@ -85,6 +92,11 @@ BITFOLD_API bitfold_status bitfold_kv_attend(const bitfold_kv_cache* cache, cons
 BITFOLD_API bitfold_status bitfold_add_norm(const uint16_t* x, uint16_t* residual, const uint16_t* weight,
                                             float epsilon, int64_t rows, int64_t cols, uint16_t* out, int32_t device,
                                             const bitfold_context* context);
+
+/* The same, but the sum goes to `sum`, which may be `residual`, and is not written if x is NULL. */
+BITFOLD_API bitfold_status bitfold_sum_norm(const uint16_t* x, const uint16_t* residual, const uint16_t* weight,
+                                            float epsilon, int64_t rows, int64_t cols, uint16_t* sum, uint16_t* out,
+                                            int32_t device, const bitfold_context* context);
 
 typedef struct bitfold_rotation {
   const uint16_t* cos; /* [rows, head_size]; channel c turns with channel c + head_size / 2 */
