@@ -66,8 +66,12 @@ def write_tree(root, choose):
     parts = {"model": [""], "pipeline": ["transformer", "vae"], "sentence": ["", "2_Dense"]}[kind]
     weights = [path for part in parts for path in write_weights(root / part, choose)]
     if kind != "model":
-        index = dict.fromkeys([*parts, "tokenizer"], ["library", "Class"]) if kind == "pipeline" else []
-        (root / ("model_index.json" if index else "modules.json")).write_text(json.dumps(index))
+        index = (
+            dict.fromkeys([*parts, "tokenizer"], ["library", "Class"])
+            if kind == "pipeline"
+            else [{"path": p} for p in parts]
+        )
+        (root / ("model_index.json" if kind == "pipeline" else "modules.json")).write_text(json.dumps(index))
         (root / "tokenizer").mkdir()
     scatter(root, choose, root.parent)
     return weights

@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 from bitfold.checkpoint import card, resolve, uploading
-from support.checkpoints import cli, contents, flip_bit, same_bits, tensors, write_model
+from support.checkpoints import cli, contents, edit_json, flip_bit, same_bits, tensors, write_model
 from support.hub import COMMIT
 
 README = "---\r\nlicense: mit\r\ntags: [tiny]\r\n---\r\n# Modèle\r\n".encode()
@@ -99,3 +99,44 @@ def test_passing_faults_are_retried(hub, packed, monkeypatch, request_, fault):
     hub.fault = lambda method, path: faults.pop() if faults and path.endswith(request_) else None
     assert cli("upload", packed, "owner/small").status == 0
     assert not faults and hub.models["owner/small"].items() > contents(packed).items()
+
+
+PRIVATE = ["hf_token.txt", "secrets.yaml", "service-account.json", "train.py", "notes.md", "license_key.txt"]
+PRIVATE += ["tokenizer_corpus.txt", "params.json", "trainer_state.json", "1_data/config.json", ".env"]
+
+
+def test_files_that_merely_lie_beside_a_model_stay_at_home(hub, source, tmp_path):
+    own = {
+        "tokenizer_config.json": '{"auto_map": {"AutoTokenizer": ["words.Words", null]}}',
+        "words.py": "from .helper import x\nVOCAB_FILES_NAMES = {'vocab_file': 'own.tiktoken'}\nopen('hf_token.txt')",
+        **dict.fromkeys(["helper.py", "own.tiktoken", "LICENSE.txt", "spk_dict.pt"], "x = 1"),
+        "modules.json": "[]",
+    }
+    model = contents(source).keys() | own.keys()
+    (source / "1_data").mkdir()
+    for name, text in (own | dict.fromkeys(PRIVATE, '"private"')).items():
+        (source / name).write_text(text)
+    report = cli("pack", source, packed := tmp_path / "packed", "--json").json()
+    assert contents(packed).keys() - {"bitfold.json", "config.source.json"} == model
+    assert {*report["copied"]} >= own.keys() and len(report["left_out"] + report["hidden"]) == len(PRIVATE)
+    # Earlier releases copied such files, and listed them.
+    (packed / "hf_token.txt").write_text("private")
+    edit_json(packed / "bitfold.json", lambda manifest: manifest["files"].update({"hf_token.txt": "0" * 64}))
+    (packed / "train.py").write_text("private")
+    said = cli("upload", packed, "owner/small").out
+    assert "Left out: hf_token.txt, train.py" in said and "own.tiktoken" in said
+    assert hub.models["owner/small"].keys() == model | {"bitfold.json", "config.source.json", "README.md"}
+
+
+def test_the_card_licence_and_gate_on_the_hub_are_kept(hub, source, tmp_path):
+    (source / "README.md").write_bytes(README)
+    (source / "LICENSE").write_text("The source's")
+    cli("pack", source, tmp_path / "packed", "--json").json()
+    mine = b"---\nlicense: cc-by-nc-4.0\nextra_gated_prompt: Research only\n---\n# My results\n"
+    hub.models["owner/small"] = {"README.md": mine, "LICENSE": b"Mine"}
+    for _ in range(2):
+        cli("upload", tmp_path / "packed", "owner/small", "--replace", "--json").json()
+        made = card_of(hub, "owner/small")
+        assert (made.data["license"], made.data["extra_gated_prompt"]) == ("cc-by-nc-4.0", "Research only")
+        assert [made.text.count(words) for words in ("# My results", "# Modèle", "| Unpacked |")] == [1, 1, 1]
+        assert hub.models["owner/small"]["LICENSE"] == b"Mine"

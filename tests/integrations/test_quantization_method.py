@@ -162,6 +162,18 @@ def test_pushing_and_loading_by_name(folders, hub, tmp_path, way):
     assert cli("verify", "owner/small", "--json").json()["warnings"] == []
 
 
+def test_a_push_sends_only_what_the_save_wrote_and_keeps_the_card(folders, hub, tmp_path):
+    private = [".env", "train.jsonl", "checkpoint-5/optimizer.pt", "tokenizer.json"]
+    (tmp_path / "out/checkpoint-5").mkdir(parents=True)
+    for name in [*private, "README.md"]:
+        (tmp_path / "out" / name).write_text('{"private": 1}')
+    hub.models["owner/small"] = {"README.md": b"---\nlicense: mit\n---\nMy results"}
+    load(folders[1]).save_pretrained(tmp_path / "out", push_to_hub=True, repo_id="owner/small")
+    sent = hub.models["owner/small"]
+    assert "model.safetensors" in sent and not sent.keys() & private and b"private" not in sent["README.md"]
+    assert all(words in sent["README.md"] for words in (b"license: mit", b"My results", b"Bitfold"))
+
+
 def test_pipeline(folders):
     settings = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
     plain = transformers.pipeline("text-generation", folders[0].as_posix(), device="cpu")

@@ -72,23 +72,43 @@ def _section(packed: Checkpoint, repository: str, origin: dict[str, Any]) -> str
     return "\n".join([_START, "", _provenance(origin), "", *table, "", *_usage(packed, repository), "", _END])
 
 
-def _existing(packed: Checkpoint) -> hub.ModelCard:
-    if packed.single or not (packed.folder / CARD).exists():
+def _read(path: Path | None) -> hub.ModelCard:
+    if not (path and path.exists()):
         return hub.ModelCard("---\n{}\n---\n")
-    with open_file(packed.folder / CARD) as (file, _):
+    with open_file(path) as (file, _):
         data = file.read()
     try:
         return hub.ModelCard(data.decode("utf-8-sig"), ignore_metadata_errors=True)
     except Exception as error:  # YAML has its own kinds
-        raise CheckpointError(f"{packed.folder / CARD} is not a model card: {cause_of(error)}. Correct it.") from error
+        raise CheckpointError(f"{path} is not a model card: {cause_of(error)}. Correct it.") from error
 
 
-def model_card(packed: Checkpoint, repository: str, source: str | None = None) -> str:
-    """The text of README.md for this Hub repository. What the folder's own says, its licence included, stays."""
-    origin, card = _origin(packed, source), _existing(packed)
+def _prose(card: hub.ModelCard) -> str:
+    before, _, rest = card.text.partition(_START)
+    return " ".join((before + rest.rpartition(_END)[2]).split())
+
+
+def _joined(published: hub.ModelCard, local: hub.ModelCard) -> hub.ModelCard:
+    """The Hub's card stays whole, with its licence and gate. The folder's adds what that does not say."""
+    known = published.data.to_dict()
+    for key, value in local.data.to_dict().items():
+        if key not in known and not (key.startswith("license") and "license" in known):
+            published.data[key] = value
+    if _prose(local) not in _prose(published):
+        before, _, rest = local.text.partition(_START)
+        published.text = f"{published.text.rstrip()}\n\n{(before + rest.rpartition(_END)[2]).lstrip()}"
+    return published
+
+
+def model_card(packed: Checkpoint, repository: str, source: str | None = None, published: Path | None = None) -> str:
+    """The text of README.md for this Hub repository. What the folder's card and the `published` one say stays."""
+    origin, card = _origin(packed, source), _read(None if packed.single else packed.folder / CARD)
+    card = _joined(_read(published), card) if published else card
     tags = card.data.get("tags") or []
     card.data["tags"] = list(dict.fromkeys([*(tags if isinstance(tags, list) else [tags]), "bitfold"]))
-    if origin.get("repository") not in (None, repository):
+    if origin.get("repository") not in (None, repository) and (
+        source or not (published and card.data.get("base_model"))
+    ):
         card.data["base_model"] = origin["repository"]
         # The Hub's word for another encoding of the same model.
         card.data["base_model_relation"] = None if origin.get("saved") else "quantized"
@@ -105,10 +125,12 @@ def has_source_card(packed: Checkpoint) -> bool:
     return bool(listed) and SOURCE_CARD not in packed.files and path.is_file() and hash_file(path) == listed
 
 
-def write_card(folder: str | os.PathLike[str], repository: str, source: str | None = None) -> None:
+def write_card(
+    folder: str | os.PathLike[str], repository: str, source: str | None = None, published: Path | None = None
+) -> None:
     """Writes the model card into a packed folder that another program will upload."""
     packed = resolve(Path(folder))
-    text, path = model_card(packed, repository, source), packed.folder / CARD
+    text, path = model_card(packed, repository, source, published), packed.folder / CARD
     if has_source_card(packed):
         path.rename(packed.folder / SOURCE_CARD)
     path.unlink(missing_ok=True)  # it may be a link

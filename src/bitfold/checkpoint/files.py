@@ -96,20 +96,20 @@ def read_chunks(file: BufferedReader) -> Iterator[bytes]:
         raise CheckpointError(f"Cannot read {file.name}: {error.strerror}.") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Reads a JSON object in UTF-8, with or without a BOM, or in UTF-16."""
+def read_json(path: Path, kind: type = dict) -> Any:
+    """Reads a JSON object, or list, in UTF-8, with or without a BOM, or in UTF-16."""
     with open_file(path) as (file, size):
         check_limit(size, MAX_JSON_BYTES, "bytes", path)
-        return parse_json(file.read(), path)
+        return parse_json(file.read(), path, kind)
 
 
-def parse_json(data: str | bytes, path: object) -> dict[str, Any]:
+def parse_json(data: str | bytes, path: object, kind: type = dict) -> Any:
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}. Correct it, or fetch it again.") from error
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object. Correct it, or fetch it again.")
+    if not isinstance(value, kind):
+        raise CheckpointError(f"{path} does not hold the JSON that it should. Correct it, or fetch it again.")
     return value
 
 

@@ -29,9 +29,10 @@ from bitfold.checkpoint.files import (
     write_json,
 )
 from bitfold.checkpoint.folder import Folder
-from bitfold.checkpoint.guard import CONFIG, unguarded
+from bitfold.checkpoint.guard import CONFIG, SOURCE_CONFIG, unguarded
 from bitfold.checkpoint.header import DTYPES, Header
-from bitfold.checkpoint.manifest import Manifest, Record
+from bitfold.checkpoint.manifest import MANIFEST, Manifest, Record
+from bitfold.checkpoint.selection import is_weights, subfolders
 from bitfold.checkpoint.threads import spread
 from bitfold.errors import ArgumentError, DamagedError, NewerFormatError
 from bitfold.formats import LAYOUTS
@@ -213,6 +214,14 @@ class Checkpoint:
                 else:
                     shutil.copyfile(path, stand_in)  # a link would need privileges on Windows
             yield Path(temporary)
+
+    def model_files(self) -> list[str]:
+        """What may be published. A manifest can list more, since earlier releases packed every text file."""
+        names = {prefix + name for prefix, part in self.walk() for name in [*part.shards, MANIFEST, SOURCE_CONFIG]}
+        names |= {prefix + name for prefix, part in self.walk() for name in part.files if is_weights(name)}
+        for prefix in ["", *(f"{name}/" for name in subfolders(self._folder))]:
+            names |= {prefix + name for name in companions(self._folder.child(prefix))}
+        return sorted(filter(self._folder.has, names))
 
     def walk(self) -> Iterator[tuple[str, Checkpoint]]:
         """This checkpoint and its components, each with the prefix of its paths: "", "transformer/"."""

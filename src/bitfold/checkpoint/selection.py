@@ -115,8 +115,14 @@ def subfolders(folder: Folder) -> list[str]:
     if folder.has(PIPELINE_INDEX):
         parts = read_json(folder.path(PIPELINE_INDEX))
         return [name for name in present if name in parts]
-    # sentence-transformers numbers its modules: 1_Pooling, 2_Dense.
-    return [name for name in present if re.match(r"\d+_", name)] if folder.has("modules.json") else []
+    paths = {module["path"] for module in sentence_modules(folder)}
+    return [name for name in present if name in paths]
+
+
+def sentence_modules(folder: Folder) -> list[dict[str, str]]:
+    """The modules of a sentence-transformers model, each with its `path` and `type`."""
+    modules = read_json(folder.path("modules.json"), list) if folder.has("modules.json") else []
+    return [{key: str(each.get(key)) for key in ("path", "type")} for each in modules if isinstance(each, dict)]
 
 
 def part_at_top(index: dict[str, Any], config: dict[str, Any] | None, in_subfolders: Container[str]) -> str | None:

@@ -9,6 +9,7 @@ from typing import TypeVar
 import huggingface_hub as hub
 
 from bitfold.checkpoint import card, verifying
+from bitfold.checkpoint.contents import is_document
 from bitfold.checkpoint.files import CheckpointError
 from bitfold.checkpoint.hub import retried
 from bitfold.checkpoint.manifest import MANIFEST
@@ -55,11 +56,8 @@ def _ask(repository: str, request: Callable[[], T]) -> T:
 
 
 def _files(packed: Checkpoint) -> dict[str, Path]:
-    paths = {
-        prefix + name: part.folder / name
-        for prefix, part in packed.walk()
-        for name in [*part.shards, *([] if packed.single else [*part.files, MANIFEST])]
-    }
+    names = [*packed.shards] if packed.single else packed.model_files()
+    paths = {name: packed.folder / name for name in names}
     if card.has_source_card(packed):
         paths[SOURCE_CARD] = paths[CARD]
     return {name: path for name, path in paths.items() if name != CARD and path.is_file()}
@@ -101,11 +99,17 @@ def upload(
             f"{repository} already holds weights ({held[0]}). Choose another name, or pass --replace."
         )
 
-    files = _files(packed)
+    # The licence that a repository has is its owner's choice.
+    files = {
+        name: path
+        for name, path in _files(packed).items()
+        if name == SOURCE_CARD or not (is_document(name) and name in present)
+    }
+    published = Path(_ask(repository, lambda: api.hf_hub_download(repository, CARD))) if CARD in present else None
     removed = [name for name in present if name not in files and (is_weights(name) or name in (MANIFEST, SOURCE_CARD))]
     operations: list[hub.CommitOperation] = [
         *(hub.CommitOperationAdd(name, path) for name, path in files.items()),
-        hub.CommitOperationAdd(CARD, card.model_card(packed, repository, source).encode()),
+        hub.CommitOperationAdd(CARD, card.model_card(packed, repository, source, published).encode()),
         *map(hub.CommitOperationDelete, removed),
     ]
     packed.confirm_unchanged()

@@ -51,6 +51,8 @@ def _print(report: dict[str, Any], cast: "Cast | None") -> None:
         )
     for reason, kept in report["unchanged"].items():
         say(f"Kept {kept['tensors']} unchanged ({size(kept['bytes'])}): {reason}.")
+    if report["copied"]:
+        say(f"Copied: {', '.join(report['copied'])}")
     say_left_out(report["left_out"] + report["hidden"])
 
 
@@ -78,6 +80,9 @@ def command(
         note(f"Warning: {warning}")
     cast = checkpoint.cast_report()
     report = _report(checkpoint, resolve(out), codec.file_layout(layout.value)) | {
+        "copied": []
+        if packing.is_one_file(out)
+        else [prefix + name for prefix, part in checkpoint.walk() for name in part.files],
         "left_out": packing.left_out(checkpoint, out),
         "hidden": packing.left_out(checkpoint, out, hidden=True),
         "cast": cast.to_json() if cast else None,

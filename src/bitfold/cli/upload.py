@@ -25,11 +25,12 @@ def command(
     done = uploading.upload(checkpoint, repository, private=private, replace=replace, source=source, progress=bar)
     for warning in done.warnings:
         note(f"Warning: {warning}")
-    left_out = [] if checkpoint.single else packing.left_out(checkpoint)
+    held = [prefix + name for prefix, part in checkpoint.walk() for name in [*part.files, *part.others]]
+    left_out = [] if checkpoint.single else sorted({*held} - {*done.files})
     if as_json:
         print_json({"packed": str(packed), **asdict(done), "left_out": left_out})
     else:
-        say(f"Uploaded {len(done.files)} files, with a model card, to {done.url}")
+        say(f"Uploaded {len(done.files)} files, with a model card, to {done.url}: {', '.join(done.files)}")
         if done.removed:
             say(f"Removed from it: {', '.join(done.removed)}")
         say_left_out(left_out)

@@ -31,14 +31,22 @@ def save_as_host(write: Callable[..., None], stem: str, options: dict[str, Any])
     if not options.get("is_main_process", True):
         return
     folder = options["save_directory"]
+    before = {path.name: path.stat().st_ino for path in Path(folder).glob("*") if path.is_file()}
     write(folder, stem=".".join(filter(None, [stem, options.get("variant")])), replace=True)
     if options.get("push_to_hub"):
         api = HfApi(token=options.get("token"))
         name = options.get("repo_id") or Path(folder).name
         name = api.create_repo(name, private=options.get("private"), exist_ok=True).repo_id
-        add_card(folder, name)
+        written = [
+            path.name
+            for path in Path(folder).glob("*")
+            if path.is_file() and before.get(path.name) != path.stat().st_ino
+        ]
+        published = Path(api.hf_hub_download(name, "README.md")) if api.file_exists(name, "README.md") else None
+        Path(folder, "README.md").unlink(missing_ok=True)  # as the hosts do, since it may be the user's notes
+        card.write_card(folder, name, published=published)
         commit: dict[str, Any] = {option: options.get(option) for option in ("commit_message", "create_pr")}
-        api.upload_folder(repo_id=name, folder_path=folder, **commit)
+        api.upload_folder(repo_id=name, folder_path=folder, allow_patterns=[*written, "README.md"], **commit)
 
 
 def add_card(folder: str | os.PathLike[str], repository: str) -> None:
