@@ -60,12 +60,30 @@ def test_the_installed_engine_listens_on_loopback_and_several_machines_keep_thei
 
 
 @pytest.mark.parametrize(
+    ("flags", "on_loopback"),
+    [
+        ("-n 2", False),
+        ("--nnode=2", False),
+        ("-dp 4 -dpa 10.0.0.1", False),
+        ("-dp 4 --data_parallel_backend ray", False),
+        ("-dpb ray", False),
+        ("--kv-transfer-config.kv_connector NixlConnector", False),
+        ("--nnodes 1", True),
+        ("-dp 2 -ep --data-parallel-size 2 -dpb mp", True),
+        ("-tp 2 --distributed-executor-backend mp --config-format hf", True),
+    ],
+)
+def test_workers_leave_loopback_only_for_other_machines(serve, flags, on_loopback):
+    assert ("VLLM_HOST_IP" in serve("org/model", *flags.split(), vllm="0.36.0")[1]) == on_loopback
+
+
+@pytest.mark.parametrize(
     ("arguments", "installed", "message"),
     [
         (["org/model"], {}, 'neither is installed. Run pip install "vllm'),
         (["org/model", "--engine", "sglang"], {"vllm": "0.32.0"}, 'SGLang is not installed. Run pip install "sglang'),
         (["org/model"], {"vllm": "0.11.0"}, "does not support vLLM 0.11.0"),
-        (["org/model"], {"vllm": "0.36.0rc1"}, "does not support vLLM 0.36.0rc1"),
+        (["org/model"], {"vllm": "0.37.0rc1"}, "does not support vLLM 0.37.0rc1"),
         (["org/model", "--quantization=fp8"], {"vllm": "0.32.0"}, "fp8 would replace Bitfold"),
         (["--port", "80", "org/model"], {"vllm": "0.32.0"}, "Name the model before"),
         (["./no such folder"], {"vllm": "0.32.0"}, "does not exist"),

@@ -14,8 +14,16 @@ from bitfold.errors import ArgumentError
 CONTEXT_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 LOOPBACK = "127.0.0.1"
-_SEVERAL_MACHINES = {"nnodes", "dist-init-addr", "distributed-executor-backend", "data-parallel-address", "config"}
-_SEVERAL_MACHINES |= {"kv-transfer-config", "disaggregation-mode"}
+# Flags that bring in other machines, each with the values at which it does not.
+_SEVERAL_MACHINES = {
+    "nnodes": ("1",),
+    "distributed-executor-backend": ("mp", "uni"),
+    "data-parallel-backend": ("mp",),
+    "disaggregation-mode": ("null",),
+    **dict.fromkeys(("data-parallel-address", "dist-init-addr", "nccl-init-addr", "use-ray", "config"), ()),
+    **dict.fromkeys(("kv-transfer-config", "ec-transfer-config"), ()),
+}
+_SHORT = {"q": "quantization", "n": "nnodes", "dpa": "data-parallel-address", "dpb": "data-parallel-backend"}
 
 
 class EngineName(str, Enum):
@@ -25,7 +33,7 @@ class EngineName(str, Enum):
 
 def command(
     ctx: typer.Context,
-    model: Annotated[str, typer.Argument(help="A Hub id or a folder, bf16 or packed.", metavar="MODEL")],
+    model: Annotated[str, typer.Argument(help="A Hub id or a folder: bf16, packed or quantized.", metavar="MODEL")],
     engine: Annotated[EngineName | None, typer.Option(help="By default the one installed, vLLM first.")] = None,
     layout: Annotated[Layout | None, typer.Option(help="How the weights are held. By default auto.")] = None,
     exact: Annotated[bool, typer.Option("--exact", help="Give the bf16 model's own outputs, more slowly.")] = False,
@@ -41,7 +49,7 @@ def command(
 
     _check_model(model)
     flags = _flags(ctx.args)
-    if (other := flags.get("quantization", flags.get("q", METHOD))) != METHOD:
+    if (other := flags.get("quantization", METHOD)) != METHOD:
         raise ArgumentError(f"--quantization {other} would replace Bitfold. Leave it out, or start the engine itself.")
     chosen = _choose(engine)
 
@@ -54,7 +62,7 @@ def command(
     }
     environment.update({name: value for name, value in asked.items() if value})
     read_config(environment)
-    if not _SEVERAL_MACHINES & flags.keys():  # or else the workers' own ports would face the network
+    if not _spans_machines(flags):  # or else the workers' own ports would face the network
         environment.setdefault(f"{chosen.name.upper()}_HOST_IP", LOOPBACK)
 
     ours = {"host": LOOPBACK, "quantization": METHOD}
@@ -88,8 +96,18 @@ def _flags(arguments: list[str]) -> dict[str, str]:
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
         if word.startswith("-"):
             name, equals, value = word.lstrip("-").partition("=")
-            flags[name.replace("_", "-")] = value if equals else following
+            name = name.partition(".")[0].replace("_", "-")  # vLLM takes a config's fields as --flag.field
+            flags[_SHORT.get(name, name)] = value if equals else following
     return flags
+
+
+def _spans_machines(flags: dict[str, str]) -> bool:
+    """Both engines take the start of a flag for the whole."""
+    return any(
+        name and whole.startswith(name) and value not in local
+        for name, value in flags.items()
+        for whole, local in _SEVERAL_MACHINES.items()
+    )
 
 
 def _choose(asked: EngineName | None) -> EngineName:
