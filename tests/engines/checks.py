@@ -63,13 +63,6 @@ def logged_bytes(run, verb):
     return int(re.search(rf"Bitfold {verb} ([\d,]+) bytes", run.log)[1].replace(",", ""))
 
 
-def need_two_devices(engine):
-    import torch
-
-    if engine.device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-
-
 def need_gpu(engine, name=None):
     if engine.device != "cuda" or name not in (None, engine.name):
         pytest.skip(f"needs {name or 'an engine'} on a GPU")

@@ -37,6 +37,45 @@ def moe(folder):
     _save(hf.Qwen3MoeConfig(**SHARED, moe_intermediate_size=128, num_experts=4, num_experts_per_tok=2), folder)
 
 
+def stacked(folder):
+    """`moe`, with each layer's experts in two tensors."""
+    moe(folder)
+    tensors = _tensors(folder)
+    for stem in (f"model.layers.{layer}.mlp.experts" for layer in range(2)):
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{stem}.{expert}.{name}_proj.weight") for expert in range(4)])
+            for name in ("gate", "up", "down")
+        )
+        tensors |= {f"{stem}.gate_up_proj": torch.cat([gate, up], dim=1), f"{stem}.down_proj": down}
+    _write(folder, tensors)
+
+
+def fp32_head(folder):
+    untied(folder)
+    _write(folder, _tensors(folder), enable_lm_head_fp32=True, head_dtype="float32")
+
+
+def fp8(folder, base, method):
+    """The model `base`, with only its MLPs or its experts quantized, in the format of `method`."""
+    globals()[base](folder)
+    tensors, kept = _tensors(folder), ["lm_head"]
+    for name in [name for name in tensors if name.endswith(("_proj.weight", ".gate.weight"))]:
+        if ".mlp." not in name or ".gate." in name:
+            kept.append(name.removesuffix(".weight"))
+            continue
+        largest = tensors[name].float().abs().amax(dim=1, keepdim=True)
+        scale = (largest.max() if method == "fp8" else largest) / torch.finfo(torch.float8_e4m3fn).max
+        tensors[name], tensors[f"{name}_scale"] = (tensors[name] / scale).to(torch.float8_e4m3fn), scale
+    if method == "fp8":
+        settings = {"activation_scheme": "dynamic", "ignored_layers": kept}
+    else:
+        weights = {"type": "float", "num_bits": 8, "strategy": "channel"}
+        inputs = weights | {"strategy": "token", "dynamic": True}
+        group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+        settings = {"format": "float-quantized", "config_groups": {"all": group}, "ignore": kept}
+    _write(folder, tensors, quantization_config={"quant_method": method, **settings})
+
+
 def mixtral(folder):
     _save(hf.MixtralConfig(**SHARED, num_local_experts=4), folder)
 

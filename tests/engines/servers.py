@@ -52,6 +52,22 @@ MODES = {
     "compiled": {"vllm": "", "sglang": ""},  # the engine's defaults
 }
 FIXED_MEMORY = {"vllm": "--kv-cache-memory-bytes 100000000 --gpu-memory-utilization 0.05", "sglang": ""}
+# NCCL refuses two ranks on one GPU unless it takes them for two machines. session.py fills in the braces.
+NODES = {
+    "vllm": [
+        "--nnodes 2 --node-rank {rank} --master-addr 127.0.0.1 --master-port {meeting} --data-parallel-rpc-port {rpc} "
+        f"--disable-custom-all-reduce -cc.pass_config.fuse_allreduce_rms=false {role}"
+        for role in ("--api-server-count 1", "--headless")
+    ],
+    "sglang": ["--nnodes 2 --node-rank {rank} --dist-init-addr 127.0.0.1:{meeting} --disable-custom-all-reduce"] * 2,
+}
+BETWEEN_NODES = {
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_MNNVL_ENABLE": "0",
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
+}
 UNSHARE = ["unshare", "--map-root-user", "--net"]
 
 
@@ -135,6 +151,18 @@ class Engine:
         """A CPU compiles too slowly for every test to do so."""
         return "compiled" if self.device == "cuda" else "eager"
 
+    @property
+    def shares_a_gpu(self):
+        import torch
+
+        return self.device == "cuda" and torch.cuda.device_count() < 2
+
+    def serve_on_two(self, *arguments, **named):
+        """For flags that ask for two ranks. With one GPU, each rank is a node of its own."""
+        if self.shares_a_gpu:
+            named |= {"nodes": NODES[self.name], **BETWEEN_NODES}
+        return self.serve(*arguments, **named)
+
     def command(self, model, through_bitfold):
         if through_bitfold:
             return [self.python, "-m", "bitfold", "serve", model, "--engine", self.name]
@@ -148,7 +176,9 @@ class Engine:
         """A task is the name of a method in clients.py, and its arguments. `more` has environment variables.
 
         `mode` is a key of MODES. A compiled server starts with the compile cache of the run `after`, or an empty one.
+        `nodes` has further flags for each of several processes.
         """
+        nodes = more.pop("nodes", [""])
         mode = "eager" if (mode, self.device) == ("graphs", "cpu") else mode
         words = [FLAGS[self.name], DEVICE_FLAGS[self.name][self.device], MODES[mode][self.name]]
         if profiled:
@@ -157,7 +187,8 @@ class Engine:
             words.append(FIXED_MEMORY[self.name])
         command = [*self.command(model, through_bitfold), *" ".join([*words, flags]).split()]
         isolated = self.device == "cpu" and can_isolate()
-        plan = json.dumps({"engine": self.name, "command": command, "tasks": tasks, "isolated": isolated, **more})
+        plan = {"engine": self.name, "command": command, "nodes": nodes, "tasks": tasks, "isolated": isolated}
+        plan = json.dumps(plan | more)
 
         def run(folder):
             environment = self._environment | more | {"PROBE_FOLDER": str(folder)}

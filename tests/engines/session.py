@@ -38,10 +38,10 @@ def reserved_port():
         yield handle.getsockname()[1]
 
 
-async def wait_for_model(server, client):
-    """None if the server stops first."""
+async def wait_for_model(nodes, client):
+    """None if a node stops first."""
     deadline = time.monotonic() + START_SECONDS
-    while server.poll() is None:
+    while all(node.poll() is None for node in nodes):
         with contextlib.suppress(openai.APIError):
             return (await client.models.list()).data[0].id
         if time.monotonic() > deadline:
@@ -50,13 +50,13 @@ async def wait_for_model(server, client):
     return None
 
 
-async def use(server, port, plan):
+async def use(nodes, port, plan):
     address = f"http://127.0.0.1:{port}"
     api = openai.AsyncOpenAI(base_url=f"{address}/v1", api_key="none", timeout=900, max_retries=0)
-    model = await wait_for_model(server, api)
+    model = await wait_for_model(nodes, api)
     if model is None:
-        return {"status": server.returncode}
-    sockets = psutil.Process(server.pid).net_connections("tcp")
+        return {"status": next(node.returncode for node in nodes if node.returncode is not None)}
+    sockets = psutil.Process(nodes[0].pid).net_connections("tcp")
     addresses = [s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN and s.laddr.port == port]
     async with clients.connect(address) as http:
         client = clients.Client(plan["engine"], api, http, model)
@@ -66,23 +66,37 @@ async def use(server, port, plan):
     return answers
 
 
-def main(plan, turn, port):
+def start(plan, ports):
+    """Returns the nodes' processes, and the port at which the first answers."""
+    shared = {name: ports.enter_context(reserved_port()) for name in ("meeting", "rpc")}
+    own = [ports.enter_context(reserved_port()) for _ in plan["nodes"]]
+    nodes = []
+    for rank, flags in enumerate(plan["nodes"]):
+        command = [*plan["command"], *flags.format(rank=rank, **shared).split(), "--port", str(own[rank])]
+        environment = os.environ | ({"NCCL_HOSTID": f"node{rank}"} if flags else {})
+        nodes.append(subprocess.Popen(command, env=environment, start_new_session=True))
+    return nodes, own[0]
+
+
+def main(plan, turn, ports):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    server = subprocess.Popen([*plan["command"], "--port", str(port)], start_new_session=True)
+    nodes, port = start(plan, ports)
     try:
-        Path("answers").write_text(json.dumps(asyncio.run(use(server, port, plan))))
+        Path("answers").write_text(json.dumps(asyncio.run(use(nodes, port, plan))))
         fcntl.flock(turn, fcntl.LOCK_SH)  # see _undisturbed in stand_ins/probe.py
     finally:
-        server.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            server.wait(5)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
+        for node in nodes:
+            node.terminate()
+        for node in nodes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                node.wait(5)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(node.pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":
     plan = json.loads(Path(sys.argv[1]).read_text())
     if plan["isolated"]:
         raise_loopback()
-    with open(os.environ["PROBE_LOCK"], "w") as turn, reserved_port() as port:
-        main(plan, turn, port)
+    with open(os.environ["PROBE_LOCK"], "w") as turn, contextlib.ExitStack() as ports:
+        main(plan, turn, ports)

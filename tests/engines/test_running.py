@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from engines.checks import BITFOLD, assert_close, assert_scores_close, need_gpu, need_two_devices
+from engines.checks import BITFOLD, assert_close, assert_scores_close, need_gpu
 
 REFUSAL = "cannot replace the weights of a running server"
 MIB = 1 << 20
@@ -20,11 +20,10 @@ def assert_refused(run):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_reload_is_refused_and_the_server_goes_on(engine, tiny, workers):
-    flags = BITFOLD
+    serve, flags = engine.serve, BITFOLD
     if workers > 1:
-        need_two_devices(engine)
-        flags += " --pipeline-parallel-size 2" if engine.name == "vllm" else " --pp-size 2"
-    assert_refused(engine.serve(tiny("untied"), flags, ("reload", tiny("guessable")), VLLM_SERVER_DEV_MODE="1"))
+        serve, flags = engine.serve_on_two, f"{flags} --pipeline-parallel-size 2"
+    assert_refused(serve(tiny("untied"), flags, ("reload", tiny("guessable")), VLLM_SERVER_DEV_MODE="1"))
 
 
 def test_cuda_graphs_survive_sleep_and_a_refused_reload(engine, tiny):

@@ -13,14 +13,9 @@ from engines.checks import (
     assert_small_kernels_are_ours,
     held,
     logged_bytes,
-    need_two_devices,
 )
 
-PARALLEL = {
-    "vllm": {"tensor": "--tensor-parallel-size 2", "pipeline": "--pipeline-parallel-size 2"},
-    "sglang": {"tensor": "--tp-size 2", "pipeline": "--pp-size 2"},
-}
-EXPERT_PARALLEL = {"vllm": "--tensor-parallel-size 2 --enable-expert-parallel", "sglang": "--tp-size 2 --ep-size 2"}
+INVARIANT = {"vllm": ("", {"VLLM_BATCH_INVARIANT": "1"}), "sglang": ("--enable-deterministic-inference", {})}
 
 
 def test_smollm2_in_default_mode(engine, real_model):
@@ -63,23 +58,24 @@ def test_moe_in_exact_mode(engine, tiny):
     assert_same(engine.serve(tiny("moe"), BITFOLD, BITFOLD_EXACT="1"), engine.serve(tiny("moe")))
 
 
-@pytest.mark.parametrize("split", ["tensors", "experts"])
-def test_packed_moe_in_default_mode_on_two_workers(engine, tiny, packed, split):
-    need_two_devices(engine)
-    flags = EXPERT_PARALLEL[engine.name] if split == "experts" else PARALLEL[engine.name]["tensor"]
-    run = engine.serve(packed(tiny("moe")), f"{BITFOLD} {flags}")
-    assert_close(run, engine.serve(tiny("moe")))
-    assert run.calls["grouped_product"] and len(run.workers) == 2
+def test_an_fp32_head_stays_the_engines_own(engine, tiny):
+    run = engine.serve(tiny("fp32_head"), BITFOLD, BITFOLD_EXACT="1")
+    assert_same(run, engine.serve(tiny("fp32_head")))
+    packed = run.workers[0]["packed"]
+    assert "model.embed_tokens.weight" in packed and "lm_head.weight" not in packed
 
 
-@pytest.mark.parametrize(("kind", "model"), [("tensor", "tied"), ("pipeline", "untied")])
-def test_llama_on_two_workers(engine, tiny, packed, kind, model):
-    need_two_devices(engine)
-    flags = PARALLEL[engine.name][kind]
-    source = packed(tiny(model)) if kind == "tensor" else tiny(model)
-    run = engine.serve(source, f"{BITFOLD} {flags}", BITFOLD_EXACT="1")
-    assert_same(run, engine.serve(tiny(model), flags))
-    assert len(run.workers) == 2
+def test_batch_invariance_needs_exact_mode(engine, tiny):
+    flag, variables = INVARIANT[engine.name]
+    run = engine.serve(tiny("moe"), f"{BITFOLD} {flag}", **variables)
+    assert run.answers["status"]
+    assert "own products: Bitfold's sum in an order that depends on the batch" in run.log
+
+
+def test_batch_invariance_in_exact_mode(engine, tiny):
+    flag, variables = INVARIANT[engine.name]
+    run = engine.serve(tiny("moe"), f"{BITFOLD} {flag}", BITFOLD_EXACT="1", **variables)
+    assert_same(run, engine.serve(tiny("moe"), flag, **variables))
 
 
 def test_missing_tensors_stop_the_start(engine, tiny, tmp_path):

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from bitfold import BitfoldConfig, BitfoldError, PackedTensor, pack
+from bitfold._core import abi
 from bitfold.checkpoint import save
 from bitfold.integrations.serving import between, layers, loading, reading, workspace
 from bitfold.integrations.serving.experts import Experts
@@ -157,6 +158,53 @@ def test_a_loaded_model_refuses_to_reload():
         build(checkpoint()).load_weights(checkpoint(seed=1).items())
 
 
+def slice_rows(layer):
+    layer.weight.data = layer.weight.data[:64]
+
+
+def slice_columns(layer):
+    layer.weight.data = layer.weight.data[:, :64].contiguous()
+
+
+def put_bf16(layer):
+    layer.weight = nn.Parameter(layer.weight.unpack(), requires_grad=False)
+
+
+def put_copy(layer):
+    layer.weight.data = layer.weight.data.clone()
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("change", [slice_rows, slice_columns, put_bf16, put_copy])
+def test_a_product_with_anything_but_the_loaded_pack_is_refused(change, exact, device):
+    model = build(checkpoint(), device, exact=exact)
+    layers.freeze(model)
+    change(model.blocks[1].down)
+    with pytest.raises(BitfoldError, match="moved, sliced or replaced blocks.1.down.weight"):
+        model(tokens(3, device))
+
+
+def test_an_engine_may_change_a_weight_only_until_it_is_frozen():
+    tensors = checkpoint()
+    model = build(tensors)
+    weight = model.blocks[0].down.weight
+    weight.data = weight.unpack() * 2
+    layers.freeze(model)
+    before = model(batch := tokens(3, "cpu"))
+    for written in (weight.data[3:5], model.mixture.w2_weight[1]):
+        with pytest.raises(BitfoldError, match="cannot replace the weights of a running server"):
+            written.zero_()
+    assert torch.equal(bits(weight), bits(tensors["blocks.0.down.weight"] * 2))
+    assert torch.equal(bits(model(batch)), bits(before))
+
+
+def test_a_weight_that_was_sliced_before_it_is_frozen_stops_the_start():
+    model = build(checkpoint())
+    slice_rows(model.blocks[0].down)
+    with pytest.raises(BitfoldError, match="moved, sliced or replaced blocks.0.down.weight"):
+        layers.freeze(model)
+
+
 def test_a_stored_head_is_held_once_only_if_it_equals_the_embedding():
     tensors = checkpoint(tied=False)
     tensors["head.weight"] = tensors["embed.weight"].clone()
@@ -182,6 +230,32 @@ def test_a_packed_folder_keeps_its_layout_unless_told(tmp_path, device):
         model = build(tensors, device, feed=feed, layout=asked, verify=True)
         assert model.blocks[0].down.weight.layout == held
         assert_same_weights(model, build(tensors, packed=False))
+
+
+def test_a_rank_decodes_only_its_own_experts_of_a_packed_stack(tmp_path, device, monkeypatch):
+    stacks = {"w13_weight": torch.randn(16, 128, 128).bfloat16(), "w2_weight": torch.randn(16, 128, 64).bfloat16()}
+    save(tmp_path / "packed", stacks.items())
+    with torch.device(device):
+        layer = Mixture(128, packed=True)
+    decoded, unpack = [], abi.unpack
+    monkeypatch.setattr(abi, "unpack", lambda m, *rest: (decoded.append((m.device, rest[1])), unpack(m, *rest)))
+    with loading.load(layer, torch.device(device), BitfoldConfig(), LOG, sharded=True) as reader:
+        for name, stack in reader.packed(str(tmp_path / "packed"), None, None):
+            for own, expert in zip(getattr(layer, name).data, stack[8:12], strict=True):
+                own.copy_(expert)
+    assert decoded == [(abi.HOST, 128)] * 8
+    for name, stack in stacks.items():
+        assert torch.equal(bits(getattr(layer, name)), bits(stack[8:12]))
+
+
+@pytest.mark.parametrize(("sharded", "pages"), [(False, 1), (True, 0)])
+def test_unused_tensors_are_not_read_and_only_a_lone_rank_reads_ahead(tmp_path, monkeypatch, sharded, pages):
+    file, paged = str(tmp_path / "model.safetensors"), []
+    save_file({name: torch.ones(64, 64).bfloat16() for name in ("mine", "theirs")}, file)
+    monkeypatch.setattr(reading, "_page_in", paged.append)
+    monkeypatch.setattr(reading.ThreadPoolExecutor, "map", lambda pool, *arguments: list(map(*arguments)))
+    tensors = reading.Reader(torch.device("cpu"), False, sharded).plain([file], "theirs".__eq__)
+    assert [name for name, _ in tensors] == ["mine"] and len(paged) == pages
 
 
 def test_plain_files_are_read_in_order_of_name_however_layers_are_spread(tmp_path, device):

@@ -20,6 +20,8 @@ def register():
     _library.impl("greedy_argmax", lambda logits: logits.argmax(dim=-1), "CPU")
     _library.define("fused_gumbel_argmax(Tensor logits, Tensor seeds) -> Tensor")
     _library.impl("fused_gumbel_argmax", lambda logits, seeds: (logits - noise(logits)).argmax(dim=-1), "CPU")
+    _library.define("static_scaled_fp8_quant(Tensor(a!) output, Tensor x, Tensor scale, int[]? group) -> ()")
+    _library.impl("static_scaled_fp8_quant", to_fp8, "CPU")
 
     from vllm import _custom_ops
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
@@ -68,6 +70,11 @@ def _new_runner():
 
 def noise(logits):
     return torch.empty_like(logits).exponential_().log()
+
+
+def to_fp8(output, x, scale, group):
+    limit = torch.finfo(output.dtype).max
+    output.copy_((x.float() / scale).clamp(-limit, limit))
 
 
 def find_slots(table, requests, starts, positions):

@@ -14,6 +14,11 @@ from bitfold.integrations.serving.layers import declare, handles
 from bitfold.nn.experts import mix
 
 UP, DOWN = "w13_weight", "w2_weight"
+UNPACKS_EXPERTS = (
+    "Bitfold unpacks a layer's experts for every call, which is slow, because {}. "
+    "BITFOLD_SKIP=experts leaves them in bf16."
+)
+UNUSUAL_EXPERTS = "its own kernels lack their biases, clamps or activation"
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,

@@ -1,4 +1,4 @@
-"""Wrapping an engine's methods where it offers no hook. Adapters do this only once Bitfold has been asked for."""
+"""Wrapping an engine's methods where it offers no hook."""
 
 import functools
 from collections.abc import Callable

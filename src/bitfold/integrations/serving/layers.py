@@ -1,6 +1,6 @@
 """Which layers are packed, and how they are built and called."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from bitfold.config import BitfoldConfig, reason_to_keep
-from bitfold.integrations.serving.products import Handle
-from bitfold.tensor import PackedTensor
+from bitfold.integrations.serving.products import Handle, lend
+from bitfold.integrations.serving.settings import FIXED_WEIGHTS
 
 # In both engines, models hand these weights to kernels of their own, past the layer's method.
 _READ_DIRECTLY = (
@@ -59,8 +59,11 @@ def hold(layer: nn.Module, name: str, weight: torch.Tensor) -> None:
 class DenseMethod:
     """The method of linear layers, embeddings and heads, in the form that engines share."""
 
-    # What exact mode calls on the unpacked weight.
-    bf16_product: Callable[..., torch.Tensor] = staticmethod(F.linear)
+    plain: Any = None  # the engine's own method, where its product may not be torch's
+
+    def bf16_product(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """What exact mode calls, on a layer with an unpacked weight."""
+        return self.plain.apply(layer, x, bias) if self.plain else F.linear(x, layer.weight, bias)
 
     def create_weights(
         self,
@@ -82,23 +85,36 @@ class DenseMethod:
         return handles(layer)["weight"].lookup(input_)
 
 
+def heads(tables: Mapping[str, Any], head: type) -> list[Any]:
+    """The tables that give logits. A model with none of the class `head` uses its embedding."""
+    return [layer for layer in tables.values() if isinstance(layer, head)] or list(tables.values())
+
+
 def adopt_tables(
-    tables: Mapping[str, Any], device: torch.device, config: BitfoldConfig, method: type, plain: type
+    tables: Mapping[str, Any],
+    device: torch.device,
+    config: BitfoldConfig,
+    method: type,
+    plain: type,
+    keep: Collection[Any] = (),
 ) -> None:
-    """Gives embeddings and heads, by path, `method` or the engine's `plain` one.
+    """Gives embeddings and heads, by path, `method` or the engine's `plain` one, which those in `keep` get.
 
     That waits until the model is built: many models ask for no method for them, and tied ones must agree.
     """
     kept = {
         layer.weight
         for path, layer in tables.items()
-        if layer.weight.device.type != device.type
+        if layer in keep
+        or layer.weight.device.type != device.type
         or reason_to_keep(layer.weight.dtype, layer.weight.shape)
         or config.skips(path)
     }
     for layer in tables.values():
-        layer.quant_method = plain() if layer.weight in kept else method()
-        if layer.weight not in kept:
+        wanted = plain if layer.weight in kept else method
+        if type(getattr(layer, "quant_method", None)) is not wanted:
+            layer.quant_method = wanted()
+        if wanted is method:
             mark(layer, "weight")
 
 
@@ -115,10 +131,10 @@ def give_back_stacked(model: nn.Module, plain: type) -> None:
 @contextmanager
 def unpacked(layer: nn.Module) -> Iterator[None]:
     """Lends the layer its bf16 weights, for the engine's own kernels."""
-    packs: dict[str, PackedTensor] = {name: getattr(layer, name) for name in marked(layer)}
+    packs = {name: handles(layer)[name].weight for name in marked(layer)}
     try:
         for name, weight in packs.items():
-            hold(layer, name, weight.unpack())
+            hold(layer, name, lend(weight))
         yield
     finally:
         for name, weight in packs.items():
@@ -132,4 +148,19 @@ def rearrange(layer: nn.Module, process: Callable[[nn.Module], None]) -> None:
         packs = {name: handles(layer)[name].pack(getattr(layer, name).data) for name in marked(layer)}
     for name, weight in packs.items():
         hold(layer, name, weight)
+        handles(layer)[name].pin()
         handles(layer)[name].lent = True
+
+
+def pin(model: nn.Module) -> list[Handle]:
+    """Accepts what the engine has made of the weights since they were loaded, if each is still a whole pack."""
+    found = [handles(layer)[name] for layer in model.modules() for name in marked(layer)]
+    for handle in found:
+        handle.pin()
+    return found
+
+
+def freeze(model: nn.Module) -> None:
+    """Call it before graphs are captured. From then on a write to a weight raises, as does a product with another."""
+    for handle in pin(model):
+        handle.weight._store.frozen = FIXED_WEIGHTS

@@ -32,18 +32,27 @@ class _Weight:
 
 @contextmanager
 def load(
-    model: nn.Module, device: torch.device, config: BitfoldConfig, log: Logger, may_lack: Iterable[str] = ()
+    model: nn.Module,
+    device: torch.device,
+    config: BitfoldConfig,
+    log: Logger,
+    may_lack: Iterable[str] = (),
+    *,
+    sharded: bool = False,
+    quantized: bool = False,
 ) -> Iterator[Reader]:
     """Inside, run the engine's loaders on what the reader gives. Afterwards every marked weight is packed.
 
-    `may_lack` has patterns of parameters, such as those that a draft takes from its target.
+    `may_lack` has patterns of parameters, such as those that a draft takes from its target. A `sharded` model
+    has only part of the checkpoint. In a `quantized` one, the weights that are not marked are the engine's to check:
+    its scales have defaults.
     """
     device = torch.empty(0, device=device).device  # with its index, since loaders' threads have no current GPU
     optional = [*read_list("BITFOLD_OPTIONAL"), *may_lack]
-    reader = Reader(device, config.verify)
+    reader = Reader(device, config.verify, sharded)
     packer = _packer(model, device, config, reader)
     weights = _stand_in(model, device, packer)
-    others = _blank_others(model, optional)
+    others = {} if quantized else _blank_others(model, optional)
     try:
         yield reader
     except (AssertionError, LookupError, RuntimeError, ValueError) as error:
@@ -165,9 +174,9 @@ def _install(weights: list[_Weight], config: BitfoldConfig, packer: Packer) -> N
         if twin is not packed and torch.equal(twin.blob, packed.blob):
             packed = twin
         parameter = nn.Parameter(packed, requires_grad=False)
-        for layer, name in weight.owners.values():
+        for path, (layer, name) in weight.owners.items():
             hold(layer, name, parameter)
-            vars(layer).setdefault("bitfold_handles", {})[name] = Handle(layer, name, config.exact, packer)
+            vars(layer).setdefault("bitfold_handles", {})[name] = Handle(layer, name, config.exact, packer, path)
         weight.slot.packed, weight.slot.staged = packed, None  # for any view of it that the model has kept
 
 

@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bitfold._core import abi
@@ -20,6 +19,7 @@ from bitfold._core.ops import define_opaque
 from bitfold._core.routes.dense import run_product
 from bitfold._core.tensor.products import mismatch
 from bitfold._core.tensor.store import Store
+from bitfold.errors import ArgumentError
 from bitfold.integrations.serving.incoming import Packer
 from bitfold.tensor import PackedTensor, grouped_linear, linear
 
@@ -27,29 +27,63 @@ _numbers = itertools.count()
 _handles: "weakref.WeakValueDictionary[int, Handle]" = weakref.WeakValueDictionary()
 
 
+def lend(weight: PackedTensor) -> Tensor:
+    """The bf16 weight, for an engine's own kernel."""
+    unpacked = weight.unpack()
+    if unpacked.is_cuda:
+        # A GEMM with programmatic dependent launch takes its weight for constant, and reads it before it waits for the
+        # kernel in front. An ordinary launch in between starts only once the weight is written.
+        unpacked.new_ones(1)
+    return unpacked
+
+
+class _WithWeight:
+    """A layer, as the engine's own method is to see it."""
+
+    def __init__(self, layer: nn.Module, weight: Tensor) -> None:
+        self._layer, self.weight = layer, weight
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+
 class Handle:
-    """One weight of one layer."""
+    """One weight of one layer. Every use checks that the layer still holds the pack that was pinned."""
 
     _latest: "weakref.ref[Handle] | None" = None  # of any layer's, the last to be multiplied
 
-    def __init__(self, layer: nn.Module, name: str, exact: bool, pack: Packer) -> None:
+    def __init__(self, layer: nn.Module, name: str, exact: bool, pack: Packer, path: str = "a weight") -> None:
         self._layer = weakref.ref(layer)
-        self._name = name
+        self._name, self._path = name, path
         self.exact = exact
         self.lent = False  # whether it is unpacked whole for the engine's kernels
         self.pack = pack
-        self.rows, self.cols = self.weight.shape[-2:]
-        self._bf16_product: Callable[..., Tensor] = getattr(
-            getattr(layer, "quant_method", None), "bf16_product", F.linear
-        )
+        self.pin()
         self._follower: weakref.ref[Handle] | None = None
         number = next(_numbers)
         _handles[number] = self
         self.key = torch.tensor([number], device="cpu")
 
+    def pin(self) -> None:
+        weight = getattr(self._layer(), self._name)
+        if not (isinstance(weight, PackedTensor) and weight._is_whole()):
+            raise self._replaced()
+        self._store, self._geometry = weakref.ref(weight._store), (weight.shape, weight.stride())
+        self.rows, self.cols = weight.shape[-2:]
+
     @property
     def weight(self) -> PackedTensor:
-        return getattr(self._layer(), self._name)
+        weight = getattr(self._layer(), self._name)
+        same_pack = isinstance(weight, PackedTensor) and weight._store is self._store()
+        if not same_pack or (weight.shape, weight.stride()) != self._geometry:
+            raise self._replaced()
+        return weight
+
+    def _replaced(self) -> ArgumentError:
+        return ArgumentError(
+            f"The engine has moved, sliced or replaced {self._path}, which Bitfold holds packed. Start without the "
+            "setting that does so, or name that layer in BITFOLD_SKIP."
+        )
 
     @property
     def matrix(self) -> abi.Matrix:
@@ -73,7 +107,8 @@ class Handle:
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         weight = self.weight
         if self.exact:
-            return self._bf16_product(x, weight.unpack(), bias)
+            layer: Any = self._layer()
+            return layer.quant_method.bf16_product(_WithWeight(layer, lend(weight)), x, bias)
         if not x.is_cuda or mismatch(x, weight, bias):
             return linear(x, weight, bias)
         return run_product(x, weight.blob, weight._store.header, bias, self._likely_next(x.get_device()))
@@ -91,7 +126,8 @@ class Handle:
         if latest := Handle._latest and Handle._latest():
             latest._follower = mine
         Handle._latest = mine
-        matrix = follower.matrix if follower else None
+        store = follower._store() if follower else None
+        matrix = store.matrix() if store else None
         return matrix if matrix is not None and matrix.device == device else None
 
     def _lookup(self, ids: Tensor) -> Tensor:

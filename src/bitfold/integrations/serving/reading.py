@@ -17,20 +17,21 @@ from bitfold.integrations.prefetch import Prefetcher
 from bitfold.tensor import PackedTensor
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
+Unused = Callable[[str], bool] | None
 
 _PAGING_THREADS = 4
+_MOST_UNPACKED_BYTES = 512 << 20  # beside the shard of a rank that takes only part of it
 
 
 class Reader:
-    def __init__(self, device: torch.device, verify: bool) -> None:
+    def __init__(self, device: torch.device, verify: bool, sharded: bool = False) -> None:
         self._device = device
         self._verify = verify
+        self._sharded = sharded
         self.stored_layout: str | None = None
         self.current: str | None = None  # describes the tensor being loaded, for messages
 
-    def packed(
-        self, model: str, revision: str | None, cache: str | None, unused: Callable[[str], bool] | None = None
-    ) -> Tensors:
+    def packed(self, model: str, revision: str | None, cache: str | None, unused: Unused = None) -> Tensors:
         checkpoint = resolve(model, revision=revision, cache_dir=cache)
         self.stored_layout = checkpoint.stored_layout
         names = sorted(name for name in checkpoint.tensors if not (unused and unused(name)))
@@ -38,11 +39,11 @@ class Reader:
         with closing(Prefetcher(checkpoint, names, self._verify, gpu)) as files:
             for name in names:
                 (tensor,) = files.take([name])
-                if isinstance(tensor, PackedTensor):
+                if isinstance(tensor, PackedTensor) and not (self._sharded and _is_bulky(tensor)):
                     tensor = tensor.to(self._device).unpack()  # type: ignore[attr-defined]
                 yield from self._give(name, tensor)
 
-    def plain(self, files: Sequence[str]) -> Tensors:
+    def plain(self, files: Sequence[str], unused: Unused = None) -> Tensors:
         """The files that the engine chose. They have no checksums, so they are mapped: a rank copies only its shard."""
         if others := [file for file in files if not file.endswith(".safetensors")]:
             raise CheckpointError(f"Bitfold reads only safetensors, not {others[0]}. Convert the checkpoint first.")
@@ -54,8 +55,9 @@ class Reader:
             homes = {name: opened[file] for file, part in parts.items() for name in part.tensors}
             pool = ThreadPoolExecutor(_PAGING_THREADS)
             stack.callback(pool.shutdown, cancel_futures=True)
-            names = sorted(homes)
-            pool.map(lambda name: _page_in(homes[name].get_tensor(name)), names)
+            names = sorted(name for name in homes if not (unused and unused(name)))
+            if not self._sharded:
+                pool.map(lambda name: _page_in(homes[name].get_tensor(name)), names)
             for name in names:
                 yield from self._give(name, homes[name].get_tensor(name))
 
@@ -63,6 +65,11 @@ class Reader:
         self.current = f"{name}, of shape {list(tensor.shape)}"
         yield name, tensor
         self.current = None
+
+
+def _is_bulky(tensor: torch.Tensor) -> bool:
+    """Stacked experts or a large table. Left packed on the host, only the rows that a loader copies are decoded."""
+    return (tensor.dim() == 3 and min(tensor.shape) > 1) or 2 * tensor.numel() > _MOST_UNPACKED_BYTES
 
 
 def _page_in(tensor: torch.Tensor) -> None:

@@ -29,8 +29,8 @@ def read_config(environment: Mapping[str, str] = os.environ) -> BitfoldConfig:
         raise ArgumentError(f"BITFOLD_LAYOUT is {layout!r}. Set it to one of auto, {', '.join(LAYOUTS)}.")
     return BitfoldConfig(
         layout,
-        exact=_switch(environment, "BITFOLD_EXACT"),
-        verify=_switch(environment, "BITFOLD_VERIFY"),
+        exact=read_switch("BITFOLD_EXACT", environment),
+        verify=read_switch("BITFOLD_VERIFY", environment),
         skip=read_list("BITFOLD_SKIP", environment),
     )
 
@@ -39,7 +39,7 @@ def read_list(name: str, environment: Mapping[str, str] = os.environ) -> list[st
     return list(filter(None, map(str.strip, environment.get(name, "").split(","))))
 
 
-def _switch(environment: Mapping[str, str], name: str) -> bool:
+def read_switch(name: str, environment: Mapping[str, str] = os.environ) -> bool:
     value = environment.get(name, "")
     if value.lower() not in _SWITCH:
         raise ArgumentError(f"{name} is {value!r}. Set it to 1 or 0.")
@@ -86,4 +86,11 @@ class Engine:
             raise ArgumentError(
                 f"Bitfold does not support {', '.join(used)} in {self.name}. "
                 f"Start without {'them' if len(used) > 1 else 'it'}, or serve a bf16 checkpoint without Bitfold."
+            )
+
+    def require_exact(self, setting: str, used: bool, exact: bool) -> None:
+        if used and not exact:
+            raise ArgumentError(
+                f"{setting} needs {self.name}'s own products: Bitfold's sum in an order that depends on the batch. "
+                "Pass --exact to `bitfold serve`, or set BITFOLD_EXACT=1."
             )

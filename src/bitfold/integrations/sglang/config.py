@@ -6,17 +6,15 @@ from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from torch import nn
 
 from bitfold.integrations.serving.config import Config
-from bitfold.integrations.sglang import ENGINE
+from bitfold.integrations.sglang import ENGINE, hooks
 
 
 class BitfoldMethod(Config, QuantizationConfig):
     engine = ENGINE
 
     def __init__(self, packed_folder: bool = False) -> None:
-        from bitfold.integrations.sglang import models
-
         super().__init__(packed_folder)
-        models.keep_mixtral()  # the model's class is chosen before any layer asks for a method
+        hooks.activate()
 
     def get_scaled_act_names(self) -> list[str]:
         return []
@@ -28,5 +26,5 @@ class BitfoldMethod(Config, QuantizationConfig):
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         from bitfold.integrations.sglang import loader, methods
 
-        loader.prepare()
+        loader.check_flags(self.settings.exact)
         return methods.choose(layer, prefix, self.settings)

@@ -7,9 +7,6 @@ from typing import Any
 import torch
 from sglang.srt import runtime_context as context
 from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod, UnquantizedLinearMethod
-from sglang.srt.lora.layers import FusedMoEWithLoRA
-from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.utils import is_hip
@@ -18,8 +15,7 @@ from torch import nn
 from bitfold.config import METHOD
 from bitfold.errors import ArgumentError
 from bitfold.integrations.serving import workspace
-from bitfold.integrations.serving.hooks import wrap
-from bitfold.integrations.serving.layers import adopt_tables, give_back_stacked, marked
+from bitfold.integrations.serving.layers import adopt_tables, freeze, give_back_stacked, marked, pin
 from bitfold.integrations.serving.loading import load
 from bitfold.integrations.serving.reading import Reader
 from bitfold.integrations.serving.settings import FIXED_WEIGHTS
@@ -29,7 +25,9 @@ from bitfold.integrations.sglang.methods import DraftTable, Table
 _log = logging.getLogger("bitfold")
 
 
-def prepare() -> None:
+def check_flags(exact: bool) -> None:
+    """Settings that are known to fail. Any other that moves or rewrites a weight is stopped by its handle."""
+    parallel = context.get_parallel()
     model, run, device = context.get_model(), context.get_exec(), context.get_device().device
     ENGINE.refuse(
         {
@@ -41,19 +39,26 @@ def prepare() -> None:
             "--cpu-offload-gb": run.offload.cpu_offload_gb,
             "--offload-group-size": run.offload.offload_group_size > 0,
             "--enable-memory-saver": run.features.enable_memory_saver,
-            "--enable-fp32-lm-head": run.features.enable_fp32_lm_head,
-            "--enable-deterministic-inference": run.deterministic.enable_deterministic_inference,
+            "--dwdp-size": parallel.dwdp_size > 1,
+            "--dense-dwdp-size": (parallel.dense_dwdp_size or 1) > 1,
+            "--shared-experts-dwdp-size": (parallel.shared_experts_dwdp_size or 1) > 1,
+            "--enable-cp-decode-attn-tp": parallel.enable_cp_decode_attn_tp,
             "--moe-a2a-backend": run.moe.moe_a2a_backend != "none",
             "--enable-eplb": run.moe.enable_eplb,
             "--enable-paged-experts": run.moe.enable_paged_experts,
             "--kt-weight-path": run.moe.kt_weight_path,
         }
     )
-    wrap(DefaultModelLoader, "load_weights", _load_weights)
-    wrap(FusedMoEWithLoRA, "__init__", _refuse_adapters_on_experts)
+    ENGINE.require_exact("--enable-deterministic-inference", run.deterministic.enable_deterministic_inference, exact)
 
 
-def _refuse_adapters_on_experts(original: Callable[..., None], adapted: Any, layer: Any, *args: Any, **kw: Any) -> None:
+def allocate_cache(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """By now SGLang has done all that it does to a loaded model, and has captured no graph."""
+    freeze(runner.model)
+    return workspace.release_after(original, runner, *args, **kwargs)
+
+
+def refuse_adapters_on_experts(original: Callable[..., None], adapted: Any, layer: Any, *args: Any, **kw: Any) -> None:
     """Their kernels keep the addresses of bf16 weights."""
     if marked(layer):
         raise ArgumentError(
@@ -63,7 +68,7 @@ def _refuse_adapters_on_experts(original: Callable[..., None], adapted: Any, lay
     original(adapted, layer, *args, **kw)
 
 
-def _load_weights(
+def load_weights(
     original: Callable[..., nn.Module], loader: Any, *, model: nn.Module, model_config: Any, device_config: Any
 ) -> nn.Module:
     tables = models.tables(model)
@@ -76,27 +81,32 @@ def _load_weights(
     else:
         original(loader, model=model, model_config=model_config, device_config=device_config)
     if borrows:
+        kept = models.fp32_heads(model, tables)
         for layer in tables.values():
-            layer.quant_method = DraftTable()
+            marked(layer).clear()
+            if layer not in kept:
+                layer.quant_method = DraftTable()
     return model.eval()
 
 
 def _load_packed(
     loader: Any, model: nn.Module, model_config: Any, device: torch.device, tables: dict[str, Any], borrows: bool
 ) -> None:
-    config = loader.model_quant_config(model_config)
+    config, parallel = loader.model_quant_config(model_config), context.get_parallel()
     give_back_stacked(model, UnquantizedLinearMethod)
-    adopt_tables(tables, device, config.settings, Table, UnquantizedEmbeddingMethod)
+    adopt_tables(tables, device, config.settings, Table, UnquantizedEmbeddingMethod, models.fp32_heads(model, tables))
     # SGLang gives every EAGLE head a bias, and most are published without.
     may_lack = ["model.fc.bias", *(f"{path}.*" for path in tables)] if borrows else []
+    sharded = parallel.tp_size * parallel.pp_size > 1
     with set_default_torch_dtype(model_config.dtype):
-        with load(model, device, config.settings, _log, may_lack) as reader:
+        with load(model, device, config.settings, _log, may_lack, sharded=sharded) as reader:
             models.fill_unread(model)
             # Drafts often come in fp16, or as pickles, which SGLang reads.
             if config.packed_folder or not model_config.is_draft_model:
                 loader._get_weights_iterator = lambda source: _read(loader, source, reader, config.packed_folder)
             loader.load_weights_only(model, loader._get_all_weights(model_config, model), device)
         loader.postprocess_weights(model, device)
+    pin(model)
     small_kernels.adopt(model, device, config.settings.exact)
     vars(model)["_derived_weight_cache_error"] = FIXED_WEIGHTS  # SGLang answers every kind of update with this
 
@@ -104,19 +114,18 @@ def _load_packed(
     chunk = schedule.chunked_prefill_size or -1
     tokens = chunk if chunk > 0 else max(schedule.max_prefill_tokens, model_config.context_len)
     workspace.reserve(model, device, tokens, _log, profiled=False)
-    wrap(ModelRunner, "alloc_memory_pool", workspace.release_after)
 
 
 def _read(loader: Any, source: Any, reader: Reader, packed_folder: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    unused = None if source.prefix else source.is_unused_weight
     if not packed_folder:
         _, files, _ = loader._prepare_weights(
             source.model_or_path, source.revision, False, source.allow_patterns_overrides, source.safetensors_index_file
         )
-        tensors = reader.plain(files)
+        tensors = reader.plain(files, unused)
     elif (index := loader.load_config.draft_model_idx) is not None:  # one of several MTP layers
         tensors = reader.packed(source.model_or_path, source.revision, loader.load_config.download_dir)
         return loader._filter_mtp_weights(tensors, source.prefix, index)
     else:
-        unused = None if source.prefix else source.is_unused_weight
         tensors = reader.packed(source.model_or_path, source.revision, loader.load_config.download_dir, unused)
     return ((source.prefix + name, tensor) for name, tensor in tensors)

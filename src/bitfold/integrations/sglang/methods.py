@@ -1,7 +1,7 @@
 """The methods of SGLang's linear layers, embeddings and experts."""
 
-from functools import partial
-from types import SimpleNamespace
+import logging
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, Linea
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod, UnquantizedLinearMethod
 
 from bitfold.config import BitfoldConfig
-from bitfold.integrations.serving.experts import ACTIVATIONS, Experts, declare_like
+from bitfold.integrations.serving.experts import ACTIVATIONS, UNPACKS_EXPERTS, UNUSUAL_EXPERTS, Experts, declare_like
 from bitfold.integrations.serving.layers import DenseMethod, rearrange, unpacked, worth_packing
 
 _READ_DIRECTLY = "q_b_proj wk wq_b weights_proj wkv wgate wkv_gate b_proj index_qk_proj kvqr *_expert_proj"
@@ -31,11 +31,18 @@ def choose(layer: Any, prefix: str, config: BitfoldConfig) -> Any:
         moe = layer.moe_runner_config
         unusual = layer.with_bias or moe.no_combine or moe.gemm1_alpha or moe.gemm1_clamp_limit or moe.swiglu_limit
         if config.exact or unusual or moe.activation not in ACTIVATIONS:
+            if not config.exact:
+                _warn_of_unpacking()
             return ExpertsOnBf16(layer.use_flashinfer_trtllm_moe, layer.use_deep_gemm)
         # As with SGLang's own experts: on a CPU it is the model that applies the scale.
         scale = moe.routed_scaling_factor if torch.get_default_device().type == "cuda" else None
         return FusedExperts(Experts(moe.activation, moe.is_gated, moe.apply_router_weight_on_input, scale or 1.0))
     return None
+
+
+@cache
+def _warn_of_unpacking() -> None:
+    logging.getLogger("bitfold").warning(UNPACKS_EXPERTS.format(UNUSUAL_EXPERTS))
 
 
 class Table(DenseMethod, LinearMethodBase):
@@ -53,10 +60,7 @@ class DraftTable(Table):
 
 
 class Dense(DenseMethod, LinearMethodBase):
-    @staticmethod
-    def bf16_product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """On some GPUs SGLang's bf16 product is not torch's."""
-        return UnquantizedLinearMethod().apply(SimpleNamespace(weight=weight), x, bias)
+    plain = UnquantizedLinearMethod()
 
     def apply_into(
         self, layer: Any, x: torch.Tensor, output: torch.Tensor, bias: torch.Tensor | None = None

@@ -5,23 +5,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod
-from sglang.srt.model_loader import loader
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from torch import nn
 
 from bitfold.config import METHOD
-from bitfold.integrations.serving.hooks import wrap
+from bitfold.integrations.serving.layers import heads
 
 # Embeddings that are torch's and not SGLang's, and that only `F.embedding` and the logits processor read.
 _TORCH_TABLES = ("Gemma3TextScaledWordEmbedding", "Gemma3nTextScaledWordEmbedding")
 
 
-def keep_mixtral() -> None:
+def keep_mixtral(original: Callable[..., Any], model_config: Any) -> Any:
     """Under a method that it does not know, SGLang swaps in a Mixtral that runs every expert on every token."""
-    wrap(loader, "get_model_architecture", _architecture)
-
-
-def _architecture(original: Callable[..., Any], model_config: Any) -> Any:
     if model_config.quantization == METHOD and "MixtralForCausalLM" in model_config.hf_config.architectures:
         model_config = copy.copy(model_config)
         model_config.quantization = None
@@ -36,6 +33,13 @@ def tables(model: nn.Module) -> dict[str, Any]:
         if type(getattr(layer, "quant_method", None)) is UnquantizedEmbeddingMethod
         or type(layer).__name__ in _TORCH_TABLES
     }
+
+
+def fp32_heads(model: nn.Module, tables: dict[str, Any]) -> list[Any]:
+    """A flag, the config or the model may ask for fp32 logits. SGLang gives them only from a head that is its own."""
+    processors = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
+    wanted = any(each.use_fp32_lm_head or each.use_fp32_lm_head_output for each in processors)
+    return heads(tables, ParallelLMHead) if wanted else []
 
 
 def fill_unread(model: nn.Module) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.logger import init_logger
 from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
@@ -13,27 +14,50 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
+from vllm.platforms import current_platform
 
 from bitfold.config import BitfoldConfig
-from bitfold.integrations.serving.experts import ACTIVATIONS, Experts, declare_like
-from bitfold.integrations.serving.layers import DenseMethod, rearrange, unpacked, worth_packing
+from bitfold.integrations.serving.experts import ACTIVATIONS, UNPACKS_EXPERTS, UNUSUAL_EXPERTS, Experts, declare_like
+from bitfold.integrations.serving.layers import DenseMethod, handles, rearrange, unpacked, worth_packing
 
 _READ_DIRECTLY = "in_proj_qkvgfab fused_wkv_wgate eh_proj"
+_log = init_logger("vllm.bitfold")
 
 
-def choose(layer: Any, prefix: str, config: BitfoldConfig) -> Any:
+def choose(layer: Any, prefix: str, config: BitfoldConfig, plain: Any = None) -> Any:
+    """`plain` is the method that the layer would have without Bitfold, if a quantizer has named one."""
     if isinstance(layer, LinearBase):
+        plain = plain or UnquantizedLinearMethod()
         packs = worth_packing(layer, prefix, config, _READ_DIRECTLY) and not isinstance(layer, GateLinear)
-        return Dense() if packs else UnquantizedLinearMethod()
+        return Dense(plain) if packs else plain
     if isinstance(layer, VocabParallelEmbedding):
-        return Table()
+        return Table(plain)
     if isinstance(layer, RoutedExperts) and not config.skips(prefix):
         moe = layer.moe_config
-        activation = moe.activation.value.removesuffix("_no_mul")
-        unusual = moe.has_bias or moe.swiglu_limit or layer.swiglu_limit or moe.moe_parallel_config.use_all2all_kernels
-        if config.exact or unusual or takes_adapters(prefix) or activation not in ACTIVATIONS:
+        if config.exact:
             return ExpertsOnBf16(moe)
-        return FusedExperts(moe, Experts(activation, moe.is_act_and_mul, layer.apply_router_weight_on_input))
+        if reason := _reason_to_lend(layer, prefix):
+            _log.warning_once(UNPACKS_EXPERTS.format(reason))
+            return ExpertsOnBf16(moe)
+        return FusedExperts(moe, Experts(_activation(moe), moe.is_act_and_mul, layer.apply_router_weight_on_input))
+    return None
+
+
+def _activation(moe: Any) -> str:
+    return moe.activation.value.removesuffix("_no_mul")
+
+
+def _reason_to_lend(layer: Any, prefix: str) -> str | None:
+    moe, ranks = layer.moe_config, layer.moe_config.moe_parallel_config
+    if moe.has_bias or moe.swiglu_limit or layer.swiglu_limit or _activation(moe) not in ACTIVATIONS:
+        return UNUSUAL_EXPERTS
+    if takes_adapters(prefix):
+        return "they take adapters (--lora-target-modules qkv_proj o_proj leaves them out)"
+    # With the default back end, vLLM gathers tokens and scatters results around any method, but not for context ranks.
+    if ranks.use_all2all_kernels and ranks.pcp_size > 1:
+        return "expert parallelism is combined with --prefill-context-parallel-size"
+    if ranks.use_passthrough_all2all or (ranks.use_all2all_kernels and not ranks.use_ag_rs_all2all_kernels):
+        return f"--all2all-backend is {ranks.all2all_backend}, and not allgather_reducescatter"
     return None
 
 
@@ -43,13 +67,22 @@ def takes_adapters(prefix: str) -> bool:
 
 
 class Dense(DenseMethod, LinearMethodBase):
-    pass
+    def __init__(self, plain: Any) -> None:
+        # On a CPU vLLM's method would keep a reordered bf16 copy.
+        self.plain = plain if current_platform.is_cuda() else None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.plain and handles(layer)["weight"].exact:
+            self.plain.process_weights_after_loading(layer)  # notes which of its kernels suits the shape
 
 
 class Table(Dense):
     """An embedding or head. As they are built, models look at its method to see whether their kernels may index it."""
 
     create_weights = UnquantizedEmbeddingMethod.create_weights
+
+    def __init__(self, plain: Any = None) -> None:
+        super().__init__(plain or UnquantizedEmbeddingMethod())
 
 
 class FusedExperts(FusedMoEMethodBase):

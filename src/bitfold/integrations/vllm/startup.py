@@ -1,0 +1,80 @@
+"""Checks vLLM's config before any worker starts, and names Bitfold's loader and worker class in it."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.platforms import current_platform
+
+from bitfold.config import METHOD
+from bitfold.errors import ArgumentError
+from bitfold.integrations.serving.settings import read_config, read_switch
+from bitfold.integrations.vllm import ENGINE
+from bitfold.integrations.vllm.config import AlreadyQuantized
+
+_FORMATS = ("auto", "hf", "safetensors", "mistral")
+
+
+def configure(create_engine_config: Callable[..., Any], flags: Any, *args: Any, **kwargs: Any) -> Any:
+    asked = flags.quantization == METHOD
+    try:
+        vllm = create_engine_config(flags, *args, **kwargs)
+    except AlreadyQuantized:  # The checkpoint keeps its own method. If it was a draft's, this raises again.
+        flags = copy.copy(flags)
+        flags.quantization = None
+        vllm = create_engine_config(flags, *args, **kwargs)
+    model, speculation = vllm.model_config, vllm.speculative_config
+    draft = speculation and speculation.draft_model_config
+    remainder = (asked or read_switch("BITFOLD_REMAINDER")) and model.quantization != METHOD
+    if not (remainder or METHOD in (model.quantization, draft and draft.quantization)):
+        return vllm
+
+    ENGINE.check_installed()
+    settings = read_config()
+    if remainder:
+        _check_remainder(model)
+    _check_flags(vllm, settings.exact)
+
+    for load in filter(None, [vllm.load_config, speculation and speculation.draft_load_config]):
+        ENGINE.refuse({f"--load-format {load.load_format}": load.load_format not in _FORMATS})
+        ours = {"format": load.load_format, "settings": settings.to_dict(), "remainder": remainder}
+        load.load_format, load.model_loader_extra_config = METHOD, {**load.model_loader_extra_config, METHOD: ours}
+    parallel = vllm.parallel_config
+    parallel.worker_cls = f"bitfold.integrations.vllm.worker.{parallel.worker_cls.replace('.', '/')}"
+    if isinstance(vllm.additional_config, dict):  # part of the compile cache's key, and these change the graph
+        vllm.additional_config[METHOD] = {"skip": sorted(settings.skip), "exact": settings.exact}
+    return vllm
+
+
+def _check_remainder(model: Any) -> None:
+    if model.quantization is None:
+        raise ArgumentError(
+            f"BITFOLD_REMAINDER is for quantized checkpoints, and {model.model} is not one. "
+            "Pass --quantization bitfold to pack all of it."
+        )
+    if model.dtype != torch.bfloat16:
+        raise ArgumentError(
+            f"vLLM runs {model.model} in {model.dtype}, so it has no bf16 for Bitfold to pack. "
+            "Serve it with `vllm serve`, and without Bitfold."
+        )
+
+
+def _check_flags(vllm: Any, exact: bool) -> None:
+    """Settings that are known to fail. Any other that moves or rewrites a weight is stopped by its handle."""
+    offload = vllm.offload_config
+    ENGINE.refuse(
+        {
+            f"the {current_platform.device_name} platform": not (
+                current_platform.is_cuda() or current_platform.is_cpu()
+            ),
+            "--cpu-offload-gb": offload.uva.cpu_offload_gb,
+            "--offload-group-size": offload.prefetch.offload_group_size,
+            "--enable-eplb": vllm.parallel_config.enable_eplb,
+            "--enable-dbo or --ubatch-size": vllm.parallel_config.use_ubatching,
+            "--quantization-config": vllm.model_config.quantization_config,
+            "--weight-transfer-config": vllm.weight_transfer_config,
+        }
+    )
+    ENGINE.require_exact("VLLM_BATCH_INVARIANT", envs.VLLM_BATCH_INVARIANT, exact)
