@@ -321,6 +321,24 @@ def test_experts_against_a_loop(experts, device):
     assert_close(experts(layer, x, weights, ids.int()), expected)
 
 
+@pytest.mark.gpu
+def test_one_rank_of_eight_plans_its_experts_for_its_own_pairs(monkeypatch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    with torch.device("cuda"):
+        layer = Mixture(2048, packed=True)
+        layer.experts.declare(layer, 16, 2048, 768)
+        with loading.load(layer, torch.device("cuda"), BitfoldConfig("compact"), LOG):
+            for weight in (layer.w13_weight, layer.w2_weight):
+                weight.copy_(torch.randn(weight.shape) / 32)
+        x, weights, ids = torch.randn(256, 2048).bfloat16(), torch.rand(256, 8), torch.randint(128, (256, 8))
+    ids[ids >= 16] = -1
+    blocks, mix = [], abi.mix_experts
+    monkeypatch.setattr(abi, "mix_experts", lambda *call: (blocks.append(call[5].block_tokens), mix(*call)))
+    assert_close(*(Experts("silu", True, ranks=ranks)(layer, x, weights, ids) for ranks in (8, 1)))
+    assert 8 <= blocks[0] <= 64 and blocks[1] == 0  # an expert has 16 pairs on average, and not 128
+
+
 def test_weights_are_lent_in_the_order_that_the_engine_left_them():
     layer = build(checkpoint()).mixture
     before = layer.w2_weight.unpack()

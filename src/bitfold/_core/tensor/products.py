@@ -102,7 +102,9 @@ def grouped(x: Tensor, store: Store, groups: int, ids: Tensor, bias: Tensor | No
     return run(x, store.blob, store.header, groups, ids, bias)
 
 
-def gated_experts(x: Tensor, up: PackedTensor, down: PackedTensor, ids: Tensor, weights: Tensor) -> Tensor | None:
+def gated_experts(
+    x: Tensor, up: PackedTensor, down: PackedTensor, ids: Tensor, weights: Tensor, ranks: int = 1
+) -> Tensor | None:
     """A layer of experts with a gated SiLU in one call, or None unless that can serve and needs no gradient."""
     if not x.is_cuda or not _ordinary(x, up.blob, weights) or _differentiated(x, weights):
         return None
@@ -114,7 +116,7 @@ def gated_experts(x: Tensor, up: PackedTensor, down: PackedTensor, ids: Tensor, 
         return None
     if any(weight.requires_grad or not weight._is_whole() for weight in (up, down)):
         return None
-    return mix_experts(x, up._store.matrix(), down._store.matrix(), len(up), ids, weights)
+    return mix_experts(x, up._store.matrix(), down._store.matrix(), len(up), ids, weights, ranks)
 
 
 def fused(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor | None:

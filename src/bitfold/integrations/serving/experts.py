@@ -34,6 +34,7 @@ class Experts:
     gated: bool  # an expert's first matrix is its gate above its up projection
     weigh_inputs: bool = False  # the router's weights scale the experts' inputs, not their outputs
     scale: float = 1.0
+    ranks: int = 1  # that share the experts out
 
     def declare(self, layer: nn.Module, count: int, hidden: int, inner: int, **attributes: Any) -> None:
         declare(layer, UP, (count, inner * (2 if self.gated else 1), hidden), **attributes)
@@ -58,7 +59,7 @@ class Experts:
         if not self.gated or self.activation != "silu" or self.weigh_inputs or torch.compiler.is_compiling():
             return None
         weights = weights if self.scale == 1 else weights.float() * self.scale
-        return gated_experts(x, handles(layer)[UP].weight, handles(layer)[DOWN].weight, ids, weights)
+        return gated_experts(x, handles(layer)[UP].weight, handles(layer)[DOWN].weight, ids, weights, self.ranks)
 
 
 def declare_like(layer: nn.Module, create_weights: Callable[[], None]) -> None:

@@ -36,7 +36,8 @@ def choose(layer: Any, prefix: str, config: BitfoldConfig) -> Any:
             return ExpertsOnBf16(layer.use_flashinfer_trtllm_moe, layer.use_deep_gemm)
         # As with SGLang's own experts: on a CPU it is the model that applies the scale.
         scale = moe.routed_scaling_factor if torch.get_default_device().type == "cuda" else None
-        return FusedExperts(Experts(moe.activation, moe.is_gated, moe.apply_router_weight_on_input, scale or 1.0))
+        kind = moe.activation, moe.is_gated, moe.apply_router_weight_on_input
+        return FusedExperts(Experts(*kind, scale or 1.0, layer.moe_ep_size))
     return None
 
 

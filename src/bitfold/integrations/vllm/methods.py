@@ -39,7 +39,8 @@ def choose(layer: Any, prefix: str, config: BitfoldConfig, plain: Any = None) ->
         if reason := _reason_to_lend(layer, prefix):
             _log.warning_once(UNPACKS_EXPERTS.format(reason))
             return ExpertsOnBf16(moe)
-        return FusedExperts(moe, Experts(_activation(moe), moe.is_act_and_mul, layer.apply_router_weight_on_input))
+        kind = _activation(moe), moe.is_act_and_mul, layer.apply_router_weight_on_input
+        return FusedExperts(moe, Experts(*kind, ranks=moe.moe_parallel_config.ep_size))
     return None
 
 
