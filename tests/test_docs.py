@@ -5,8 +5,11 @@ from pathlib import Path
 
 import pytest
 
+import bitfold
+from bitfold import errors
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 CODE = ("src", "csrc", "cmake", "packaging", "scripts", "bindings/rust/build.rs", "tests", "CMakeLists.txt")
 # A quoted name in Python, C++ or Rust, and what CMake and the shell read.
 VARIABLE = re.compile(r'(?:"|ENV\{|\$\{|option\()(BITFOLD_[A-Z_]*[A-Z])(?=["}: ])')
@@ -49,3 +52,8 @@ def test_the_table_lists_the_variables_that_the_code_reads():
     read -= set(re.findall(r"^(?:#define| ) (BITFOLD_\w+)", header, flags=re.MULTILINE))  # constants, named in messages
     first_cells = re.findall(r"^\|([^|]*)", prose(ROOT / "docs/reference/environment.md"), flags=re.MULTILINE)
     assert read == set(re.findall(r"BITFOLD_\w+", " ".join(first_cells)))
+
+
+def test_the_page_of_public_names_lists_every_name_and_error():
+    listed = set(re.findall(r"`(\w+)`", prose(ROOT / "docs/reference/stability.md")))
+    assert {*bitfold.__all__, *(name for name in vars(errors) if name.endswith("Error"))} - listed == set()

@@ -12,7 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bitfold import ops, pack
+from bitfold import pack
+from bitfold._core.routes import planning
+from bitfold._core.routes.dense import run_product
 from bitfold.bench import DEFAULT_SOURCE, kernels, timing
 from bitfold.bench.peers import Linear
 from bitfold.bench.weights import WeightPool
@@ -25,7 +27,7 @@ def unpacked_product(weight: Tensor) -> Linear:
     planes = -(-(64 + 16 * strips + 4 * (strips * steps // 8 + 1)) // 128) * 128
     pairs = weight.view(torch.int32).view(strips, 8, 2, steps, 2, 2, 4).permute(0, 3, 4, 1, 6, 5, 2)
     blob = torch.cat([store.blob[:planes], pairs.reshape(-1).view(torch.uint8)])
-    return partial(ops.run_product, blob=blob, header=store.header, bias=None)
+    return partial(run_product, blob=blob, header=store.header, bias=None)
 
 
 def main() -> None:
@@ -39,7 +41,7 @@ def main() -> None:
         engines = [partial(F.linear, weight=weight) for weight in copies], [unpacked_product(w) for w in copies]
         for tokens, microseconds in layer.items():
             x = torch.randn(tokens, shape[1], dtype=torch.bfloat16, device="cuda")
-            with ops.forced("mma", 256):
+            with planning.forced("mma", 256):
                 kernels.check_product("The unpacked kernel", engines[1][0](x), engines[0][0](x))
                 microseconds += torch.tensor([kernels.time_products(products, x) for products in engines])
     rows = [

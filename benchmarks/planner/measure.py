@@ -12,8 +12,8 @@ from functools import partial
 import torch
 
 import bitfold
-from bitfold import ops
 from bitfold._core import abi
+from bitfold._core.routes import planning
 from bitfold.bench import DEFAULT_SOURCE, kernels, timing
 from bitfold.bench.weights import WeightPool
 from bitfold.errors import ArgumentError
@@ -52,9 +52,9 @@ def main() -> None:
             x = torch.randn(tokens, cols, dtype=torch.bfloat16, device="cuda")
             calls = [partial(bitfold.linear, x, packed) for packed in packs] * -(-12 // len(packs))
             for *shape, multicast in candidates(rows, cols, tokens, route, gpu.multiprocessors):
-                with ops.forced(route, *shape, multicast=bool(multicast)):
+                with planning.forced(route, *shape, multicast=bool(multicast)):
                     try:
-                        plan = ops.plan(packs[0].blob, packs[0]._store.header, tokens)[0]
+                        plan = planning.plan(packs[0].blob, packs[0]._store.header, tokens)[0]
                     except ArgumentError:
                         continue
                     sample = {"rows": rows, "cols": cols, "layout": abi.LAYOUTS[layout], "tokens": tokens}

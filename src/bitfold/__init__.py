@@ -5,7 +5,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from bitfold import _hosts, _moved
+from bitfold import _hosts
+from bitfold._pickles import released
 from bitfold.config import BitfoldConfig
 from bitfold.errors import BitfoldError
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from bitfold.reports.inspect import inspect
     from bitfold.tensor import PackedTensor, linear, pack
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BitfoldConfig",
@@ -51,7 +52,7 @@ _HOMES = {
     "save_pretrained": "loading",
 }
 
-sys.meta_path.insert(0, _moved.Finder())
+sys.meta_path.insert(0, released.Finder())
 _hosts.watch()
 
 

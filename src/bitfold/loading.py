@@ -41,11 +41,11 @@ def _is_diffusers_checkpoint(name: str | os.PathLike[str], options: dict[str, An
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
     device: Any = "auto",
+    *,
     layout: str = "auto",
     exact: bool = False,
     merge: bool = True,
     verify: bool = False,
-    *,
     skip: Sequence[str] = (),
     fast_generate: bool = True,
     quantization_config: BitfoldConfig | None = None,

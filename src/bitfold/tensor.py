@@ -13,7 +13,7 @@ from bitfold._core.tensor.store import Store
 from bitfold.errors import ArgumentError
 from bitfold.formats import check_layout
 
-__all__ = ["PackedTensor", "grouped_linear", "linear", "merged_weight", "pack"]
+__all__ = ["PackedTensor", "grouped_linear", "linear", "pack"]
 
 
 def choose_layout(layout: str, device: torch.device, weights: int, free_bytes: int | None = None) -> str:
@@ -44,12 +44,6 @@ def pack(weight: Tensor, layout: str = "auto") -> PackedTensor:
 def split_rows(store: Store, heights: Sequence[int]) -> list[PackedTensor]:
     cols = store.header.cols
     return [PackedTensor._over(store, (rows, cols), origin=sum(heights[:i]) * cols) for i, rows in enumerate(heights)]
-
-
-def merged_weight(packed: PackedTensor) -> tuple[PackedTensor, int | None]:
-    """The whole matrix that holds `packed`, and its first row there (None if it is held transposed)."""
-    store = packed._store
-    return PackedTensor._over(store, store.header[:2], exact=packed.exact), packed._first_row()
 
 
 def standalone(packed: PackedTensor) -> PackedTensor:

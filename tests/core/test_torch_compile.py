@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import bitfold
-from bitfold import ops
+from bitfold._core import ops
 from bitfold._core.routes import dense
 from support.torch_helpers import assert_accurate, block, distance, native_calls, random, same_bits, weight
 

@@ -15,7 +15,8 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import bitfold
-from bitfold import BitfoldError, PackedTensor, ops
+from bitfold import BitfoldError, PackedTensor
+from bitfold._core import ops
 from bitfold.tensor import grouped_linear
 from support.torch_helpers import block, distance, random, same_bits, weight
 
@@ -197,11 +198,11 @@ def test_torchscript_follows_the_weights():
     assert distance(scripted(inner := random(3, 256)), plain.down_proj(inner)) < 0.01
 
 
-def test_its_layout_suits_torch_and_users():
+def test_its_layout_is_torchs():
     w = weight(128, 128)
     packed = bitfold.pack(w, "compact")
-    assert packed.pack_layout == packed.layout == "compact" and packed.layout in {"compact"}
-    assert type(packed.pack_layout) is str and packed.layout == torch.strided
+    assert packed.pack_layout == "compact" and packed.layout is torch.strided
+    assert torch.empty(3, layout=packed.layout).layout is torch.strided
     torch.testing.assert_close(packed, w, rtol=0, atol=0)
     with pytest.raises(AssertionError, match="Mismatched"):
         torch.testing.assert_close(packed, -w)

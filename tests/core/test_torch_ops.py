@@ -9,9 +9,8 @@ import pytest
 import torch
 
 import bitfold
-from bitfold import ops
-from bitfold._core import abi, native
-from bitfold._core.routes import sliced_groups
+from bitfold._core import abi, native, ops
+from bitfold._core.routes import planning, sliced_groups
 from bitfold.tensor import grouped_linear
 from support.torch_helpers import (
     assert_accurate,
@@ -107,7 +106,7 @@ def test_each_route_is_accurate_and_can_be_captured(route, tokens, monkeypatch):
     monkeypatch.setenv("BITFOLD_ROUTE", route)
     w, bias, x = weight(520, 4100, device="cuda"), random(520, device="cuda"), random(tokens, 4100, device="cuda")
     packed = bitfold.pack(w)
-    assert route in ("auto", abi.ROUTE_NAMES[ops.plan(packed.blob, packed._store.header, tokens)[0].route])
+    assert route in ("auto", abi.ROUTE_NAMES[planning.plan(packed.blob, packed._store.header, tokens)[0].route])
     assert_accurate(bitfold.linear(x, packed), x, w)
     assert_accurate(bitfold.linear(x, packed, bias), x, w, bias)
     graph = torch.cuda.CUDAGraph()

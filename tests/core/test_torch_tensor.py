@@ -20,7 +20,7 @@ def test_interface(device, layout):
     w = weight(128, 256, device=device)
     packed = bitfold.pack(w, layout)
     with native_calls() as calls:
-        assert (packed.shape, packed.dtype, packed.device, packed.layout) == (w.shape, w.dtype, w.device, layout)
+        assert (packed.shape, packed.dtype, packed.device, packed.pack_layout) == (w.shape, w.dtype, w.device, layout)
         assert packed.nbytes == packed.blob.numel() < 0.8 * w.nbytes
         assert layout in repr(packed)
         assert packed.new_zeros(3).shape == (3,)
@@ -46,7 +46,7 @@ def test_any_shape(device, shape):
 
 
 def test_tiny_matrix_is_plain():
-    assert bitfold.pack(weight(4, 4)).layout == "plain"
+    assert bitfold.pack(weight(4, 4)).pack_layout == "plain"
 
 
 @pytest.mark.parametrize(

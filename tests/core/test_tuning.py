@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import bitfold
-from bitfold import ops
 from bitfold._core import abi
 from bitfold._core.routes import planning, tuning
 from bitfold.bench import kernels, timing, tune
@@ -84,7 +83,7 @@ def test_a_pack_that_decodes_slowly_loses_a_small_lead(route):
 def test_a_forced_route_beats_a_saved_result(route):
     tuning.save(SAVED)
     assert route(256, asked="mma") == "mma"
-    with ops.forced("unpack"):
+    with planning.forced("unpack"):
         assert route(8192) == "unpack"
 
 
@@ -163,7 +162,7 @@ def test_each_time_is_saved_under_its_own_route(route, monkeypatch, capsys):
         tokens, packed = len(calls[0]()), calls[0].keywords.get("packed")
         if planning._forced.get()[0] == abi.ROUTE_UNPACK:
             return tokens + 900
-        return tokens * (2 if packed is not None and packed.layout == "fast" else 1)
+        return tokens * (2 if packed is not None and packed.pack_layout == "fast" else 1)
 
     monkeypatch.setitem(kernels.MODELS, "Qwen3-8B", kernels.Model(32, 32, 16, 32, 32))
     monkeypatch.setattr(tune, "usable_gpu", torch.device)

@@ -228,7 +228,7 @@ def test_a_packed_folder_keeps_its_layout_unless_told(tmp_path, device):
     feed = from_files(lambda reader: reader.packed(str(tmp_path / "packed"), None, None))
     for asked, held in (("auto", "fast"), ("compact", "compact")):
         model = build(tensors, device, feed=feed, layout=asked, verify=True)
-        assert model.blocks[0].down.weight.layout == held
+        assert model.blocks[0].down.weight.pack_layout == held
         assert_same_weights(model, build(tensors, packed=False))
 
 

@@ -24,7 +24,7 @@ def inputs(config):
 )
 @torch.no_grad()
 def test_a_published_model_is_packed_and_answers_the_same(name, tmp_path):
-    exact = bitfold.from_pretrained(name, "cpu", "compact", exact=True, dtype=torch.bfloat16)
+    exact = bitfold.from_pretrained(name, "cpu", layout="compact", exact=True, dtype=torch.bfloat16)
     given = inputs(exact.config)
     expected = type(exact).from_pretrained(name, dtype=torch.bfloat16)(**given)[0]
     assert same_bits(exact(**given)[0], expected)

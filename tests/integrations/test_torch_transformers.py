@@ -47,7 +47,7 @@ def test_real_model(real_model, device):
     assert same_bits(logits(exact), logits(plain))
     settings = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
     assert torch.equal(exact.generate(prompt, **settings), plain.generate(prompt, **settings))
-    model = bitfold.from_pretrained(real_model, device, "compact")
+    model = bitfold.from_pretrained(real_model, device, layout="compact")
     with native_calls() as calls:
         assert model.generate(prompt, **settings).shape == (1, 9)
     assert calls["product"] and not calls["unpack"]
@@ -109,7 +109,7 @@ def test_a_models_own_code_runs_only_on_request(tmp_path, monkeypatch):
 @pytest.mark.parametrize("settings", [{}, {"kind": "qwen3_moe", **MOE}, {"kind": "gpt2"}], ids=["llama", "moe", "gpt2"])
 def test_folders_round_trip(tmp_path, device, settings):
     folder = saved(tmp_path / "source", **settings)
-    model = bitfold.from_pretrained(folder, device, "fast")
+    model = bitfold.from_pretrained(folder, device, layout="fast")
     bitfold.save_pretrained(model, tmp_path / "saved")
     pack(folder, tmp_path / "packed", "--layout", "fast")
     tensors = load_file(folder / "model.safetensors")

@@ -104,7 +104,7 @@ def test_the_memory_footprint_counts_the_bytes_held():
 @pytest.mark.parametrize("tied", [False, True])
 def test_adding_tokens_keeps_the_head_packed(tied, device):
     plain, packed = (tiny_model(device=device, tie_word_embeddings=tied) for _ in range(2))
-    for model in (plain, bitfold.compress(packed, "compact", exact=True)):
+    for model in (plain, bitfold.compress(packed, layout="compact", exact=True)):
         torch.manual_seed(0)
         model.resize_token_embeddings(260, mean_resizing=False)
     assert same_bits(logits(packed), logits(plain)) and packed.lm_head.weight.requires_grad

@@ -62,7 +62,7 @@ def steps():
         abi.kv_attend(cache, abi.Attention(E, 4 * size, None, 0, 4, 0, 1.0), E + 65536, CONTEXT)
         abi.rotate(A, 6 * size, 3, abi.Rotation(B, C, None, None, 4, 2, size), GPU, CONTEXT)
     for cols in (512, 32768):
-        abi.add_norm(A, B, C, 1e-5, 3, cols, D, GPU, CONTEXT)
+        abi.sum_norm(A, B, C, 1e-5, 3, cols, B, D, GPU, CONTEXT)
     abi.silu_gate(A, 3, 512, B, GPU, CONTEXT)
 
 

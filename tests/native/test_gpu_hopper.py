@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bitfold import ops
 from bitfold._core import abi, native
+from bitfold._core.routes import planning
 from bitfold._core.routes.grouped import mix_experts
 from bitfold.errors import ArgumentError
 from bitfold.runtime import layer_ops
@@ -162,7 +162,7 @@ def test_mixed_experts_equal_their_separate_steps(layout, block_tokens):
             result = ((F.silu(gate) * scaled).double() @ down.view(groups, hidden, -1)[group].double().T).bfloat16()
             expected += (weights * (ids == group)).sum(1, keepdim=True) * result
         for form, multicast in itertools.product([(0, 0), *FORMS], (False, True)):
-            with ops.forced("wgmma", block_tokens, *form, multicast=multicast):
+            with planning.forced("wgmma", block_tokens, *form, multicast=multicast):
                 first, second = (mix_experts(x, up_matrix, down_matrix, groups, ids, weights) for _ in range(2))
             if first is not None:
                 assert ((first - expected).norm(dim=1) <= 0.005 * expected.norm(dim=1)).all(), (tokens, form, multicast)

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import bitfold
-from bitfold import ops
 from bitfold._core import abi, native
-from bitfold._core.routes.grouped import scratch_bytes
+from bitfold._core.routes import planning
+from bitfold._core.routes.grouped import run_grouped, scratch_bytes
 from bitfold.errors import ArgumentError
 from support import samples
 from support.kernels import (
@@ -198,9 +198,9 @@ def test_many_tokens_sorted_by_expert(layout, block_tokens, groups, rows):
     weight, matrix = packed("normal", groups * rows, cols, layout)
     x, ids = random(tokens, cols), routed(tokens * repeat, groups).clamp(0, groups - 1)
     torch.cuda.reset_peak_memory_stats()
-    with ops.forced("mma" if block_tokens else "auto", block_tokens):
+    with planning.forced("mma" if block_tokens else "auto", block_tokens):
         allowed = scratch_bytes(matrix, groups, len(ids))
-        y = ops.run_grouped(x, matrix.owner.blob, matrix.owner._store.header, groups, ids, None)
+        y = run_grouped(x, matrix.owner.blob, matrix.owner._store.header, groups, ids, None)
     assert 0 < torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= allowed + (2 << 20)
     for group in (0, 1, groups // 2, groups - 1):
         pairs = (ids == group).nonzero().squeeze(1)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import bitfold
-from bitfold import ops
+from bitfold._core.routes import planning
 from support.kernels import packed, random
 
 triton = pytest.importorskip("triton")
@@ -43,5 +43,5 @@ def test_a_kernel_overlapped_with_a_product_may_read_what_was_written_before_it(
         pytest.skip("needs Hopper")
     pack, x = bitfold.pack(packed("normal", 256, 512, "fast")[0]), random(tokens, 512)
     assert not is_seen_after(lambda: None)
-    with ops.forced(route, 256 if tokens > 128 else 0):
+    with planning.forced(route, 256 if tokens > 128 else 0):
         assert is_seen_after(lambda: bitfold.linear(x, pack))

@@ -97,8 +97,3 @@ def test_a_narrow_terminal_cuts_no_figure():
     console = Console(file=io.StringIO(), force_terminal=True, width=20)
     terminal.show({"kind": "cpu", "rows": [{"engine": "compact", "a": 123456789, "b": 987654321}]}, console)
     assert "compact  123,456,789  987,654,321" in console.file.getvalue()
-
-
-def test_released_module_names_still_import():
-    code = "from bitfold.reports import gpus, html, terminal, views; from bitfold.reports.views.bench import speed_plot"
-    subprocess.run([sys.executable, "-c", f"{code}; views.document, gpus.parse, html.write, terminal.text"], check=True)

@@ -202,7 +202,7 @@ def test_norm_and_gate_round_as_transformers_does(device, cols):
     assert same(residual, total)
     out, number = torch.empty_like(x), x.get_device()
     addresses = (each.data_ptr() for each in (x, residual, weight))
-    abi.add_norm(*addresses, 1e-6, 3, cols, out.data_ptr(), number, native.context(number))
+    abi.check(abi.library().bitfold_add_norm(*addresses, 1e-6, 3, cols, out.data_ptr(), number, native.context(number)))
     assert same(residual, total + x)
     nearly_same(out, rms_norm(residual, weight[0]))
     nearly_same(layer_ops.silu_gate(torch.cat([4 * x, weight], dim=1)), F.silu(4 * x) * weight)

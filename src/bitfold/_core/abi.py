@@ -447,20 +447,6 @@ def kv_attend(cache: KvCache, attention: Attention, out: Address, context: Conte
     check(library().bitfold_kv_attend(cache, attention, out, context))
 
 
-def add_norm(
-    x: Address,
-    residual: Address,
-    weight: Address,
-    epsilon: float,
-    rows: int,
-    cols: int,
-    out: Address,
-    device: int,
-    context: Context | None,
-) -> None:
-    check(library().bitfold_add_norm(x, residual, weight, epsilon, rows, cols, out, device, context))
-
-
 def sum_norm(
     x: Address,
     residual: Address,

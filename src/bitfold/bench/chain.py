@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bitfold import ops
+from bitfold._core.routes.dense import run_product
 from bitfold.bench import timing
 from bitfold.bench.peers import Linear
 from bitfold.tensor import PackedTensor, pack
@@ -30,7 +30,7 @@ def linked(packs: Sequence[PackedTensor], prefetch: bool = True) -> list[Linear]
     stores = [packed._store for packed in packs]
     followers = [store.matrix() if prefetch else None for store in stores[1:] + stores[:1]]
     return [
-        partial(ops.run_product, blob=store.blob, header=store.header, bias=None, before=follower)
+        partial(run_product, blob=store.blob, header=store.header, bias=None, before=follower)
         for store, follower in zip(stores, followers, strict=True)
     ]
 

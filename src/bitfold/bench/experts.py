@@ -53,7 +53,7 @@ def _time(module: nn.Module, inputs: Sequence[tuple[Tensor, ...]], capturable: b
 def run(tokens: Sequence[int] = TOKENS, source: str = DEFAULT_SOURCE) -> dict[str, Any]:
     timing.require_gpu()
     plain = _bf16_experts(WeightPool(source))
-    packed = {layout: compress(copy.deepcopy(plain), layout) for layout in ("compact", "fast")}
+    packed = {layout: compress(copy.deepcopy(plain), layout=layout) for layout in ("compact", "fast")}
     random, rows = torch.Generator("cuda").manual_seed(0), []
     # Elsewhere torch's grouped product loops on the host. transformers' "eager" always does, and is far slower.
     capturable = {"batched_mm": True, "grouped_mm": torch.cuda.get_device_capability()[0] in (9, 10)}

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bitfold import ops
 from bitfold._core import abi
+from bitfold._core.routes import planning
 from bitfold.bench import DEFAULT_SOURCE, chain, peers, timing
 from bitfold.bench.weights import WeightPool
 from bitfold.errors import ArgumentError, BitfoldError
@@ -81,12 +81,12 @@ def check_product(engine: str, y: Tensor, expected: Tensor) -> None:
 
 
 def route_and_bits(packed: PackedTensor, tokens: int) -> dict[str, Any]:
-    plan = ops.plan(packed.blob, packed._store.header, tokens)[0]
+    plan = planning.plan(packed.blob, packed._store.header, tokens)[0]
     return {"route": abi.ROUTE_NAMES[plan.route], "bits": round(8 * packed.nbytes / packed.numel(), 3)}
 
 
 def _ours(packs: Sequence[PackedTensor], x: Tensor, route: str, overlap: bool) -> dict[str, Any]:
-    with ops.forced(route, overlap=overlap):
+    with planning.forced(route, overlap=overlap):
         microseconds = time_products([partial(linear, packed=packed) for packed in packs], x)
         return {"microseconds": microseconds} | route_and_bits(packs[0], len(x))
 
@@ -106,7 +106,7 @@ def _product_rows(
             check_product(name, linears[0](x), expected)
             cells[name] = {"microseconds": time_products(linears, x, eager_too=name in makers)}
         for layout, packed in packs.items():
-            with ops.forced(route):
+            with planning.forced(route):
                 check_product(layout, linear(x, packed[0]), expected)
             cells[layout] = _ours(packed, x, route, overlap=True)
             if rows < _SUSTAINED_TOKENS:
@@ -116,7 +116,7 @@ def _product_rows(
 
 def _chain_rows(weights: Sequence[Tensor], tokens: Sequence[int], route: str) -> list[dict[str, Any]]:
     timer = chain.timer(weights)
-    with ops.forced(route):
+    with planning.forced(route):
         return [
             {"product": "chain", "tokens": count, "engine": engine, "microseconds": microseconds}
             for count in tokens

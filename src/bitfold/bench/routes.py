@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from bitfold import ops
 from bitfold._core import abi
 from bitfold._core.routes import planning
 from bitfold.bench import kernels, timing
@@ -33,7 +32,7 @@ def run(
         timing.require_gpu()
     device = 0 if card else torch.cuda.current_device()
     info = card or abi.get_device_info(device)
-    options = abi.Options(ops.route_number(route), abi.ALLOW_UNPACK)
+    options = abi.Options(planning.route_number(route), abi.ALLOW_UNPACK)
     rows = []
     for (model, name, shape), (layout, max_side), count in product(wanted, _TYPICAL_MAX_SIDE.items(), tokens):
         matrix = abi.Matrix(None, 0, *shape, device, abi.LAYOUTS[layout], 0, max_side)

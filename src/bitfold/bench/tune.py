@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import bitfold
-from bitfold import ops
 from bitfold._core import abi
-from bitfold._core.routes import tuning
+from bitfold._core.routes import planning, tuning
 from bitfold.bench import kernels, peers, timing
 from bitfold.bench.weights import WeightPool
 from bitfold.errors import ArgumentError, DeviceError
@@ -73,7 +72,7 @@ def _measure(
         # The routes of one length get the same time, since a GPU slows as it warms.
         seconds = max((deadline - time.monotonic()) / left, _SHORTEST_SECONDS)
         for (layout, route), linears in engines.items():
-            with ops.forced(route):
+            with planning.forced(route):
                 kernels.check_product(f"{layout} on the {route} route", linears[0](inputs[0]), expected)
                 times[layout, route].append(_time_layer(linears, inputs, seconds))
             left -= 1

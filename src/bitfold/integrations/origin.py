@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitfold._pickles import stable
 from bitfold.checkpoint import Checkpoint
 from bitfold.errors import BitfoldError
 from bitfold.nn.summary import brief
@@ -17,6 +18,7 @@ from bitfold.tensor import PackedTensor
 log = logging.getLogger("bitfold")
 
 
+@stable
 @dataclass(frozen=True)
 class Origin:
     saves_packed: bool = False  # whether the host's own `save_pretrained` writes a packed folder
@@ -69,10 +71,11 @@ def remember(
 def attach(model: nn.Module, origin: Origin) -> None:
     vars(model)["_bitfold_origin"] = origin
     if origin.saves_packed:
-        model.register_load_state_dict_pre_hook(_adopt_packs)
+        model.register_load_state_dict_pre_hook(wrap_stored_packs)
 
 
-def _adopt_packs(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+@stable
+def wrap_stored_packs(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """Trainer resumes by reading the weight files that the model wrote, in which a pack is a run of bytes."""
     for name, weight in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
         if name in state and state[name].dtype == torch.uint8 and state[name].dim() == 1 < weight.dim():

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from bitfold._pickles import stable
 from bitfold.tensor import PackedTensor
 
 
@@ -12,7 +13,8 @@ def has_adapters(model: nn.Module) -> bool:
     return any(hasattr(module, "base_layer") or hasattr(module, "original_module") for module in model.modules())
 
 
-def _expose(root: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+@stable
+def unpack_adapter_weights(root: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
     """An adapter may carry the embedding, the head and copies of other layers. A view of a pack is saved as bf16."""
     if not (hasattr(root, "peft_config") or prefix.startswith("base_model.")):
         return
@@ -27,5 +29,5 @@ def _expose(root: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> 
 
 
 def prepare(root: nn.Module) -> None:
-    if _expose not in root._state_dict_hooks.values():
-        root.register_state_dict_post_hook(_expose)
+    if unpack_adapter_weights not in root._state_dict_hooks.values():
+        root.register_state_dict_post_hook(unpack_adapter_weights)

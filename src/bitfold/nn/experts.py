@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bitfold._core import torch_compat
 from bitfold._core.tensor.products import gated_experts
+from bitfold._pickles import stable
 from bitfold.nn import mixins, stock
 from bitfold.tensor import PackedTensor, grouped_linear
 
@@ -87,7 +88,8 @@ def _has_plain_silu_gate(module: Any) -> bool:
     return not (silu._forward_hooks or silu._forward_pre_hooks)
 
 
-def _members(host: type[nn.Module]) -> dict[str, Any]:
+@stable
+def experts_mixin(host: type[nn.Module]) -> dict[str, Any]:
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """One grouped product for each projection, around the module's own gate, activation and norm."""
         up = "gate_up_proj" if self.has_gate else "up_proj"
@@ -106,4 +108,4 @@ def _members(host: type[nn.Module]) -> dict[str, Any]:
 
 
 def adopt(module: nn.Module) -> None:
-    mixins.extend(module, _members)
+    mixins.extend(module, experts_mixin)

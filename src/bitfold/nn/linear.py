@@ -16,10 +16,12 @@ from bitfold import tensor
 from bitfold._core import torch_compat
 from bitfold._core.tensor import products
 from bitfold._core.tensor.packed import KEEP_MERGED
+from bitfold._pickles import stable
 from bitfold.nn import siblings, stock
 from bitfold.tensor import PackedTensor
 
 
+@stable
 class PackedLinear(nn.Linear):
     """An `nn.Linear` that skips the cost of reaching its packed weight through torch's dispatcher."""
 
@@ -90,7 +92,8 @@ tensor.define_composite("layer(Tensor x, Tensor weight, Tensor? bias) -> Tensor"
 tensor.define_composite("with_product(Tensor x, Tensor[] weights, Tensor?[] biases) -> Tensor", _with_product)
 
 
-class _Share(siblings.Hook):
+@stable
+class MergedGemmHook(siblings.Hook):
     """A parent's pre-hook. It holds names, not modules, so it sees whatever is swapped in later."""
 
     def __init__(self, names: Sequence[str]) -> None:
@@ -114,24 +117,17 @@ class _Share(siblings.Hook):
         x = run(x, weights, biases)
         return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": x})
 
-    def __deepcopy__(self, memo: dict[Any, Any]) -> "_Share":
+    def __deepcopy__(self, memo: dict[Any, Any]) -> "MergedGemmHook":
         """A module's hooks are copied before its children."""
         memo[KEEP_MERGED] = True
-        return _Share(self.names)
+        return MergedGemmHook(self.names)
 
 
 def link(parent: nn.Module, layers: Sequence[nn.Module]) -> None:
     """Lets `layers`, whose weights are consecutive rows of one pack, share a product in each call of `parent`."""
     names = [next(name for name in parent._modules if siblings.layer_of(parent, name) is layer) for layer in layers]
     for hook in parent._forward_pre_hooks.values():
-        if isinstance(hook, _Share):
+        if isinstance(hook, MergedGemmHook):
             hook.names = tuple(names)
             return
-    parent.register_forward_pre_hook(_Share(names), with_kwargs=True)
-
-
-def _enter(module: nn.Module, *args: Any) -> None:
-    """Released pickles name this hook and the next, which have nothing left to do."""
-
-
-_leave = _enter
+    parent.register_forward_pre_hook(MergedGemmHook(names), with_kwargs=True)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bitfold._core import torch_compat
 from bitfold._core.tensor.read_only import read_only
+from bitfold._pickles import stable
 from bitfold.nn import mixins
 
 
@@ -18,38 +19,28 @@ class _Calls(threading.local):
     depth = 0
 
 
-_calls = _Calls()
+calls = _Calls()
 
 
-def _enter(module: nn.Module, args: Any) -> None:
-    """Released pickles count calls with this hook and the next. Ctrl-C skips hooks, so `_counted` takes over."""
-    if not torch.compiler.is_dynamo_compiling():
-        mixins.extend(module, _counted)
-        _calls.depth += 1
-
-
-def _leave(module: nn.Module, args: Any, output: Any) -> None:
-    if not torch.compiler.is_dynamo_compiling():
-        _calls.depth = max(_calls.depth - 1, 0)
-
-
-def _counted(host: type[nn.Module]) -> dict[str, Any]:
+@stable
+def call_depth_mixin(host: type[nn.Module]) -> dict[str, Any]:
     """Wraps the call, and not `forward`, which accelerate may have bound already."""
 
     def _call_impl(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return host._call_impl(self, *args, **kwargs)
-        depth = _calls.depth
+        depth = calls.depth
         try:
-            _calls.depth = depth + 1
+            calls.depth = depth + 1
             return host._call_impl(self, *args, **kwargs)
         finally:
-            _calls.depth = depth
+            calls.depth = depth
 
     return {"_call_impl": _call_impl}
 
 
-def _members(host: type[nn.Module], name: str, stored: torch.dtype, computed: torch.dtype) -> dict[str, Any]:
+@stable
+def cast_mixin(host: type[nn.Module], name: str, stored: torch.dtype, computed: torch.dtype) -> dict[str, Any]:
     refusal = (
         f"During a forward pass, this {name} is a {computed} copy of the {stored} tensor, so a write would be lost. "
         f"Write between passes, or load the model with dtype={computed}."
@@ -60,18 +51,19 @@ def _members(host: type[nn.Module], name: str, stored: torch.dtype, computed: to
         # After `model.float()` every weight has the stored type, and so have the activations.
         if value is None or value.dtype != stored or not self._mixed:
             return value
-        if torch.compiler.is_dynamo_compiling() or (_calls.depth and torch_compat.observed()):
+        if torch.compiler.is_dynamo_compiling() or (calls.depth and torch_compat.observed()):
             return value.to(computed)
-        return read_only(lambda: value.to(computed), refusal) if _calls.depth else value
+        return read_only(lambda: value.to(computed), refusal) if calls.depth else value
 
     def _apply(self: Any, change: Any, recurse: bool = True) -> nn.Module:
         self._mixed = self._mixed and change(torch.empty(0, dtype=computed)).dtype == computed
         return host._apply(self, change, recurse)
 
-    return {name: property(read), "_mixed": True, "_apply": _apply} | _counted(host)
+    return {name: property(read), "_mixed": True, "_apply": _apply} | call_depth_mixin(host)
 
 
-def _updated(host: type[nn.Module], name: str, stored: torch.dtype, computed: torch.dtype) -> dict[str, Any]:
+@stable
+def running_stats_mixin(host: type[nn.Module], name: str, stored: torch.dtype, computed: torch.dtype) -> dict[str, Any]:
     """In training, a norm updates its running statistics in place. It is lent a copy, whose changes are kept."""
 
     def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -94,9 +86,9 @@ def cast_when_used(root: nn.Module, path: str, computed: torch.dtype) -> None:
     *steps, name = path.split(".")
     for depth in range(len(steps)):  # Any module above the owner may read the tensor itself.
         if not isinstance(above := root.get_submodule(".".join(steps[:depth])), nn.ModuleList | nn.ModuleDict):
-            mixins.extend(above, _counted)
+            mixins.extend(above, call_depth_mixin)
     owner = root.get_submodule(".".join(steps))
     stored = getattr(owner, name).dtype
-    mixins.extend(owner, _members, name, stored, computed)
+    mixins.extend(owner, cast_mixin, name, stored, computed)
     if name in ("running_mean", "running_var") and name in owner._buffers:
-        mixins.extend(owner, _updated, name, stored, computed)
+        mixins.extend(owner, running_stats_mixin, name, stored, computed)

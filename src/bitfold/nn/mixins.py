@@ -9,7 +9,9 @@ from typing import Any
 
 from torch import nn
 
-# Gives the members to add. It is called with the host class, and must be importable so that modules can be pickled.
+from bitfold._pickles import stable
+
+# Gives the members to add. It is called with the host class, and must be `stable` so that modules can be pickled.
 Members = Callable[..., dict[str, Any]]
 
 _KEPT = ("__module__", "__qualname__", "__doc__", "config_class")
@@ -20,7 +22,7 @@ def _subclass(host: Any, members: Members, args: tuple[Any, ...]) -> type[nn.Mod
     recipe = (*getattr(host, "_bitfold_recipe", (host,)), (members, args))
 
     def reduce(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
-        return _blank, recipe, self.__getstate__()
+        return rebuild_module, recipe, self.__getstate__()
 
     # The name stays, since device maps and adapters find modules by it.
     kept = {name: getattr(host, name) for name in _KEPT if hasattr(host, name)}
@@ -28,7 +30,8 @@ def _subclass(host: Any, members: Members, args: tuple[Any, ...]) -> type[nn.Mod
     return type(host.__name__, (host,), kept | members(host, *args) | own)
 
 
-def _blank(host: Any, *steps: tuple[Members, tuple[Any, ...]]) -> nn.Module:
+@stable
+def rebuild_module(host: Any, *steps: tuple[Members, tuple[Any, ...]]) -> nn.Module:
     for members, args in steps:
         host = _subclass(host, members, args)
     return object.__new__(host)

@@ -195,10 +195,10 @@ def exhausted_memory(error: Exception) -> str | None:
 
 def compress(
     module: M,
+    *,
     layout: str = "auto",
     exact: bool = False,
     merge: bool = True,
-    *,
     skip: Sequence[str] = (),
     fast_generate: bool = True,
     config: BitfoldConfig | None = None,

@@ -41,12 +41,15 @@ def is_stock(function: Any) -> bool:
 @lru_cache(maxsize=1024)
 def _defines(kind: type, method: Any, name: str) -> bool:
     owner = next(base for base in kind.__mro__ if name in vars(base))
-    return is_stock(method) and ("_bitfold_recipe" in vars(owner) or [*homes(method)][-1] == owner.__module__)
+    if not is_stock(method):
+        return False
+    modules = [*homes(method)]
+    return modules[0].startswith("bitfold.") or modules[-1] == owner.__module__
 
 
 @torch_compat.constant_when_compiled
 def has_own(kind: Any, name: str = "forward") -> bool:
-    """Whether a class's method is the one that a library wrote for it, or a mixin of Bitfold's."""
+    """Whether a class's method is the one that a library wrote for it, or Bitfold's."""
     return _defines(kind, getattr(kind, name), name)
 
 

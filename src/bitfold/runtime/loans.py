@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from bitfold._core import torch_compat
+from bitfold._pickles import stable
 from bitfold.errors import ArgumentError
 
 
+@stable
 class Loan:
     """The copies stay ordinary tensors, as compiled code needs.
 

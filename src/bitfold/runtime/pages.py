@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bitfold._core import abi, native
+from bitfold._pickles import stable
 from bitfold.errors import ArgumentError, OutOfMemoryError
 from bitfold.runtime.layer_ops import address
 
@@ -47,6 +48,7 @@ def _resized(rows: Tensor, count: int) -> Tensor:
     return resized
 
 
+@stable
 class Pages:
     """Tokens `first` up to `length` of sequences of equal length. Tensors here are [sequences, heads, tokens, size].
 

@@ -1,7 +1,6 @@
 """The packed tensor: a strided view of a packed matrix, as an ordinary tensor is a strided view of its storage."""
 
 import math
-import sys
 import warnings
 from collections.abc import Sequence
 from copy import deepcopy
@@ -16,6 +15,7 @@ from bitfold._core import abi, ops, torch_compat
 from bitfold._core.native import Header
 from bitfold._core.tensor.storage import TypedPackedStorage, seal
 from bitfold._core.tensor.store import Store, holds_bytes
+from bitfold._pickles import released, stable
 from bitfold.errors import ArgumentError
 from bitfold.formats import matrix_shape
 
@@ -34,26 +34,6 @@ class _Handle:
 
     store: Store
     of_parameter: bool = False  # whether a parameter has handed it out as its `.data`, and still uses it
-
-
-class _LayoutName(str):
-    """A pack's layout. It also equals `torch.strided`, which is what torch's own code asks a tensor's layout."""
-
-    def __eq__(self, other: object) -> bool:
-        return other is torch.strided or str.__eq__(self, other) is True
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)
-
-    __hash__ = str.__hash__
-
-
-def _torch_asks() -> bool:
-    """Whether the caller was called by torch's own code."""
-    return bool(sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] == "torch")
 
 
 class PackedTensor(Tensor):
@@ -131,16 +111,6 @@ class PackedTensor(Tensor):
     def pack_layout(self) -> str:
         """One of "compact", "fast" and, where packing would not have saved space, "plain"."""
         return abi.LAYOUT_NAMES[self._store.header.layout]
-
-    @property
-    def layout(self) -> Any:  # type: ignore[override]
-        """Equals both `pack_layout` and `torch.strided`.
-
-        torch's own code also hashes layouts and hands them to C++, so it is given `torch.strided` itself.
-        """
-        if _torch_asks() or type(self._store.blob) is not Tensor:
-            return torch.strided
-        return _LayoutName(self.pack_layout)
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -316,7 +286,7 @@ class PackedTensor(Tensor):
         if self._is_slice:
             return self.unpack().__reduce_ex__(protocol)
         flags = self.exact, self.requires_grad, isinstance(self, torch.nn.Parameter)
-        return _unpickle, (self._store, tuple(self.shape), self.stride(), self._origin, *flags)
+        return rebuild_tensor, (self._store, tuple(self.shape), self.stride(), self._origin, *flags)
 
     def __format__(self, spec: str) -> str:
         return format(self.unpack() if self._is_slice else repr(self), spec)
@@ -328,7 +298,10 @@ class PackedTensor(Tensor):
         return f"PackedTensor(shape={tuple(self.shape)}, {facts})"
 
 
-def _unpickle(store: Store, shape: Any, stride: Any, origin: int, exact: bool, grad: bool, parameter: bool) -> Tensor:
+@stable
+def rebuild_tensor(
+    store: Store, shape: Any, stride: Any, origin: int, exact: bool, grad: bool, parameter: bool
+) -> Tensor:
     if holds_bytes(store.blob):
         loaded: Tensor = PackedTensor._over(store, shape, stride, origin=origin, exact=exact)
     else:
@@ -347,4 +320,4 @@ def pack_strided(weight: Tensor, layout: int, exact: bool = False) -> PackedTens
 
 
 setattr(PackedTensor, torch_compat.TYPED_STORAGE, PackedTensor.storage)
-torch.serialization.add_safe_globals([_unpickle, (_unpickle, "bitfold._packed._unpickle")])
+torch.serialization.add_safe_globals(released.safe_globals(rebuild_tensor))

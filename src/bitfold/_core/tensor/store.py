@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bitfold._core import abi, native, ops, torch_compat
 from bitfold._core.native import Header
+from bitfold._pickles import released, stable
 from bitfold.errors import ArgumentError
 
 _serials = itertools.count()
@@ -128,7 +129,7 @@ class Store:
             return Store(native.settle(self.blob.clone()), self.header, self.layout, self.serial)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle_store, (self.blob,)
+        return rebuild_store, (self.blob,)
 
 
 def holds_bytes(blob: Tensor) -> bool:
@@ -142,7 +143,8 @@ def _checked(blob: Tensor) -> Tensor:
     return blob
 
 
-def _unpickle_store(blob: Tensor) -> Store:
+@stable
+def rebuild_store(blob: Tensor) -> Store:
     """Validation waits for the first use where the bytes are still to come."""
     whole = _checked(blob).is_contiguous() and not blob.storage_offset()
     if not holds_bytes(blob) or (whole and torch_compat.loading_legacy_file()):
@@ -163,4 +165,4 @@ def _receive(blob: Tensor) -> Store:
 
 
 ForkingPickler.register(Store, _send)
-torch.serialization.add_safe_globals([_unpickle_store, (_unpickle_store, "bitfold._store._unpickle_store")])
+torch.serialization.add_safe_globals(released.safe_globals(rebuild_store))

@@ -11,7 +11,6 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from packaging.version import Version
 from torch import nn
 
 from bitfold.checkpoint import Checkpoint, CheckpointError, packing, resolve
@@ -40,8 +39,6 @@ log = logging.getLogger("bitfold")
 LoadEncoder = Callable[..., Any]
 
 _WHERE = (*LOCATION_OPTIONS, "variant")
-# Older releases of diffusers would ignore the newer name, and load in fp32.
-_BF16 = {"dtype" if Version(diffusers.__version__) >= Version("0.43") else "torch_dtype": torch.bfloat16}
 _UNSUPPORTED = ("device_map", "max_memory")
 
 
@@ -121,7 +118,7 @@ def _load_single_file(checkpoint: Checkpoint, kind: Any, settings: Settings, opt
         )
     if issubclass(kind, diffusers.ModelMixin):
         weights = dict(checkpoint.stream(decode=True, verify=settings.config.verify))
-        model = kind.from_single_file(weights, **_BF16, **options)
+        model = kind.from_single_file(weights, dtype=torch.bfloat16, **options)
         del weights
         _fill_from_host(model, settings)
         return model
@@ -132,7 +129,7 @@ def _load_single_file(checkpoint: Checkpoint, kind: Any, settings: Settings, opt
         path = Path(folder, "model.safetensors") if checkpoint.packed else checkpoint.path(*checkpoint.shards)
         if checkpoint.packed:
             packing.unpack(checkpoint, path)
-        pipeline = kind.from_single_file(str(path), **_BF16, **options)
+        pipeline = kind.from_single_file(str(path), dtype=torch.bfloat16, **options)
     for name, part in pipeline.components.items():
         if isinstance(part, nn.Module) and name not in options:
             _fill_from_host(part, settings)

@@ -34,11 +34,6 @@ def _unpack_state(module: nn.Module, state: dict[str, Tensor], prefix: str, meta
     state.update(unpacked(state))
 
 
-def _saves_bf16(host: Any) -> dict[str, Any]:
-    """Released pickles name this."""
-    return {}
-
-
 def save_as_host(own: Callable[..., Any], model: Any, options: dict[str, Any]) -> Any:
     """`model.save_pretrained`: a packed folder if diffusers loaded the model, and otherwise ordinary bf16 files."""
     other_format = not options.get("safe_serialization", True) or options.get("use_flashpack")

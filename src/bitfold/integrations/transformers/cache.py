@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 
 from bitfold._core import torch_compat
+from bitfold._pickles import stable
 from bitfold.errors import ArgumentError
 from bitfold.integrations.transformers.cache_layers import DUMMY, ORDINARY, PagedLayer, new_ordinary
 from bitfold.nn import stock
@@ -68,6 +69,7 @@ class PagedCache(DynamicCache):
         """Notes why a layer is not paged, or that it now is."""
 
 
+@stable
 class PackedCache(PagedCache):
     """A KV cache of about 12.2 bits a value that reads back bit for bit: `generate(..., past_key_values=cache)`.
 

@@ -11,6 +11,7 @@ from transformers import cache_utils
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from bitfold._core.tensor.read_only import read_only
+from bitfold._pickles import stable
 from bitfold.errors import ArgumentError
 from bitfold.runtime.deferred import defer
 from bitfold.runtime.loans import Loan
@@ -102,6 +103,7 @@ class _Layer(CacheLayerMixin):
         return ordinary
 
 
+@stable
 class PagedLayer(_Layer):
     room = 0  # a length to reserve pages for at the next update
     fused = False  # whether one token's attention may read the pages, which rounds differently from torch's

@@ -43,7 +43,8 @@ def _repacking_the_head(resize: Callable[..., Any]) -> Callable[..., Any]:
         ):
             from bitfold.nn.packing import compress
 
-            compress(head, abi.LAYOUT_NAMES[old._store.layout], old.exact).weight.requires_grad_(old.requires_grad)
+            compress(head, layout=abi.LAYOUT_NAMES[old._store.layout], exact=old.exact)
+            head.weight.requires_grad_(old.requires_grad)
         return embedding
 
     return resize_token_embeddings

@@ -63,11 +63,6 @@ def save_as_host(own: Callable[..., Any], model: Any, options: dict[str, Any]) -
     return publishing.save_as_host(partial(_save_packed, model, state), "model", options)
 
 
-def members(host: Any) -> dict[str, Any]:
-    """Released pickles name this."""
-    return {}
-
-
 def _held_once(model: Any) -> dict[str, Tensor]:
     tensors, seen = {}, set()
     tied = model.all_tied_weights_keys

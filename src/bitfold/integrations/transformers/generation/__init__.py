@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import GenerationMixin
 
+from bitfold._pickles import stable
 from bitfold.integrations.transformers.cache import PackedCache
 from bitfold.integrations.transformers.generation import checks, loop
 from bitfold.nn import mixins
@@ -19,11 +20,12 @@ def accelerate_generate(model: Model) -> Model:
     Nothing is kept on the model or between calls, so it can be copied, moved, changed and deleted as before.
     """
     if isinstance(model, nn.Module) and getattr(type(model), "_sample", None) is GenerationMixin._sample:
-        mixins.extend(model, _members)
+        mixins.extend(model, generate_mixin)
     return model
 
 
-def _members(base: Any) -> dict[str, Any]:
+@stable
+def generate_mixin(base: Any) -> dict[str, Any]:
     @wraps(base._sample)
     def _sample(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
         if not args and checks.obstacle(self, input_ids, kwargs) is None:
