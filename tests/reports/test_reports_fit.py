@@ -194,6 +194,21 @@ def test_a_quantised_release_is_promised_no_saving(tmp_path, said):
         bitfold.fit(tmp_path / "config.json")
 
 
+@pytest.mark.parametrize(("layout", "share"), [("compact", 0.32), ("fast", 0.24)])
+def test_a_quantized_checkpoint_saves_on_the_bf16_that_is_left(tmp_path, layout, share):
+    config = TINY | {"model_type": "llama", "dtype": "bfloat16", "quantization_config": {"quant_method": "fp8"}}
+    left = ("lm_head.weight", "layers.0.self_attn.q_proj.weight")
+    kept = ("layers.0.mlp.gate.weight", "layers.0.mlp.up_proj.weight_scale", "visual.proj.weight")
+    tensors = {name: torch.zeros(256, 256, dtype=torch.bfloat16) for name in left + kept}
+    tensors["layers.0.mlp.up_proj.weight"] = torch.zeros(256, 256, dtype=torch.float8_e4m3fn)
+    report = bitfold.fit(with_weights(tmp_path, config, **tensors), layout=layout)
+    saved = report["bf16"]["weights_bytes"] - report["packed"]["weights_bytes"]
+    assert report["remainder_bytes"] == 2 * 2 * 256 * 256
+    assert saved / report["remainder_bytes"] == pytest.approx(share, abs=0.015)
+    assert "quantised and packed both fit" in str(report) and "bitfold serve" in str(report)
+    assert not bitfold.fit(with_weights(tmp_path, config | {"dtype": "float16"}, **tensors))["remainder_bytes"]
+
+
 def test_a_diffusion_model_has_no_cache(tmp_path):
     config = {"_class_name": "FluxTransformer2DModel", "num_layers": 19, "num_attention_heads": 24}
     assert bitfold.fit(with_weights(tmp_path, config | {"attention_head_dim": 128}))["bf16"]["kv_cache_bytes"] == 0

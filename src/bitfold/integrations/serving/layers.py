@@ -23,10 +23,15 @@ _NARROWEST = 32
 
 def worth_packing(layer: Any, prefix: str, config: BitfoldConfig, read_directly: str = "") -> bool:
     """Whether a linear layer should be packed. `read_directly` adds one engine's names to the list above."""
-    shape, name = (layer.output_size, layer.input_size), prefix.rpartition(".")[2]
+    shape = layer.output_size, layer.input_size
+    return is_packable(prefix, layer.params_dtype, shape, read_directly) and not config.skips(prefix)
+
+
+def is_packable(path: str, dtype: object, shape: tuple[int, ...], read_directly: str = "") -> bool:
+    name = path.rpartition(".")[2]
     if any(fnmatchcase(name, pattern) for pattern in f"{_READ_DIRECTLY} {read_directly}".split()):
         return False
-    return min(shape) >= _NARROWEST and not (reason_to_keep(layer.params_dtype, shape) or config.skips(prefix))
+    return not reason_to_keep(dtype, shape) and min(shape) >= _NARROWEST
 
 
 def declare(layer: nn.Module, name: str, shape: tuple[int, ...], filled: int | None = None, **attributes: Any) -> None:

@@ -72,7 +72,7 @@ def tensors(raw: dict[str, Any], label: str, notes: list[str], quantised: bool =
     _check_depth(raw, label)
     if quantised or quantisation(raw):
         raise ReportError(f"{label} describes a quantized model, whose size a config does not give. {_USE_HEADERS}")
-    dtype = _dtype(raw, notes)
+    dtype = dtype_of(raw, notes)
     try:
         with quiet():
             config = _known(raw) or _lookalike(raw, notes)
@@ -133,7 +133,7 @@ def _lookalike(raw: dict[str, Any], notes: list[str]) -> Any:
     return _known({**fields, "model_type": kind, "architectures": None})
 
 
-def _dtype(raw: dict[str, Any], notes: list[str]) -> str:
+def dtype_of(raw: dict[str, Any], notes: list[str]) -> str:
     places = [raw, *(raw[key] for key in _NESTED if isinstance(raw.get(key), dict))]
     named = next((place[key] for place in places for key in ("dtype", "torch_dtype") if place.get(key)), None)
     for code, (name, _) in DTYPES.items():

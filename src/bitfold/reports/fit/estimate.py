@@ -107,14 +107,15 @@ def _compare(
     stored: Counter[str] = Counter()
     for info in model.tensors:
         stored[DTYPES.get(info.dtype, [info.dtype])[0]] += info.nbytes
-    # A quantised model computes in 16 bits whatever it stores, and has no packed form.
+    # A quantised model computes in 16 bits whatever it stores.
     main_dtype = "float16" if model.quantisation else max(stored, key=stored.__getitem__, default="bfloat16")
     packed_cache &= not model.quantisation
     cache = kv_cache.KvCache() if model.decoder is None else kv_cache.from_config(model.decoder, main_dtype)
     limit = kv_cache.context_limit(model.decoder)
     plain = _Form(sum(stored.values()), cache, False, context, batch, limit)
-    packed_bytes = sum(_packed_bytes(info, layout) for info in model.tensors)
-    packed = plain if model.quantisation else replace(plain, weights_bytes=packed_bytes, packed_cache=packed_cache)
+    packable = model.remainder if model.quantisation else model.tensors
+    saved = sum(info.nbytes - _packed_bytes(info, layout) for info in packable)
+    packed = replace(plain, weights_bytes=plain.weights_bytes - saved, packed_cache=packed_cache)
     forms = {"bf16": plain, "packed": packed}
     # The card asked about is a candidate too, so the smallest card is never larger than one that fits.
     candidates = [*filter(None, [card]), *gpus.table(gpus.ALL_SIZES_GB)]
@@ -124,6 +125,7 @@ def _compare(
         model=name,
         parameters=model.parameters,
         quantisation=model.quantisation,
+        remainder_bytes=sum(info.nbytes for info in model.remainder),
         bytes_by_dtype=dict(stored),
         layout=layout,
         kv_cache="packed" if packed_cache else "bf16",
@@ -167,7 +169,7 @@ def _basis(
         estimated.append("the weights, from the config's dimensions")
     if any(info.layout == layout for info in model.tensors):
         measured.append("packed weights, from the packed folder")
-    elif not model.quantisation:
+    elif model.remainder or not model.quantisation:
         estimated.append(f"packed weights, at {TYPICAL_BITS[layout]} bits a weight (`bitfold inspect` measures them)")
     bits = f", packed at {kv_cache.PACKED_BITS} bits a value" if packed_cache else ""
     estimated += [f"the KV cache, from the config{bits}", "1.5 GiB of runtime a device"]
@@ -182,7 +184,12 @@ def _remarks(report: Report, cache: kv_cache.KvCache) -> list[str]:
     notes = []
     others = {name: count for name, count in report["bytes_by_dtype"].items() if name != "bfloat16"}
     listed = ", ".join(f"{units.gibibytes(count)} of {name}" for name, count in others.items())
-    if report["quantisation"]:
+    if report["remainder_bytes"]:
+        notes.append(
+            f"This release is already quantised ({report['quantisation']}). With vLLM, `bitfold serve` packs the "
+            f"{units.gibibytes(report['remainder_bytes'])} of bf16 that is left in it."
+        )
+    elif report["quantisation"]:
         notes.append(
             f"This release is already quantised ({report['quantisation']}). Bitfold does not load it, and saves "
             "nothing on it. The figures are for its weights as stored; ask about the model's bf16 release to compare."

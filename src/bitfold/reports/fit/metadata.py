@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from bitfold.reports.fit import configs
 
 # Where ModelOpt, AutoGPTQ, AutoAWQ and Quanto have kept their settings.
 _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quanto_qmap.json")
+# Words in the names of the methods that vLLM serves.
+_SERVED_METHODS = ("fp8", "fp4", "modelopt", "hf_quant_config", "compressed-tensors", "awq", "gptq", "auto-round")
+_OPTIONAL_PARTS = re.compile("vision|visual|audio|mtp")
 
 
 @dataclass
@@ -26,6 +30,7 @@ class Metadata:
     notes: list[str] = field(default_factory=list)
     quantisation: str | None = None
     unquantised_parameters: int | None = None
+    remainder: list[TensorInfo] = field(default_factory=list)  # of a quantised release, what `bitfold serve` packs
 
     @property
     def parameters(self) -> int | None:
@@ -66,7 +71,19 @@ def read(name: str | os.PathLike[str]) -> Metadata:
         found.unquantised_parameters = configs.count_parameters(checkpoint.config)
     if checkpoint.config.get("tie_word_embeddings", getattr(found.decoder, "tie_word_embeddings", False)):
         _drop_tied_head(found)
+    if found.quantisation:
+        found.remainder = _remainder(found.tensors, found.quantisation, checkpoint.config)
     return found
+
+
+def _remainder(tensors: list[TensorInfo], method: str, config: dict[str, Any]) -> list[TensorInfo]:
+    from bitfold.integrations.serving.layers import is_packable
+
+    if not any(word in method.lower() for word in _SERVED_METHODS) or configs.dtype_of(config, []) != "BF16":
+        return []
+    # Scales may be bf16 matrices too. Encoders and drafts are often not packed, or not loaded.
+    weights = [info for info in tensors if info.name.endswith(".weight") and not _OPTIONAL_PARTS.search(info.name)]
+    return [info for info in weights if is_packable(info.name.removesuffix(".weight"), info.dtype, info.shape)]
 
 
 def _is_diffusers(config: dict[str, Any]) -> bool:
@@ -74,7 +91,7 @@ def _is_diffusers(config: dict[str, Any]) -> bool:
 
 
 def _quantisation(checkpoint: Checkpoint) -> str | None:
-    beside = (f"see {name}" for name in _QUANTISATION_FILES if name in checkpoint.files)
+    beside = (f"see {name}" for name in _QUANTISATION_FILES if name in (*checkpoint.files, *checkpoint.others))
     return configs.quantisation(checkpoint.config or {}) or next(beside, None)
 
 

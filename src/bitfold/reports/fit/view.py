@@ -34,7 +34,7 @@ def document(result: Result) -> Document:
 def _forms(result: Result) -> dict[str, str]:
     """The forms to show, each with its label."""
     if result.get("quantisation"):
-        return {"bf16": "quantised"}
+        return {"bf16": "quantised"} | ({"packed": "packed"} if result.get("remainder_bytes") else {})
     stored = result["bytes_by_dtype"]
     mostly_bf16 = 2 * stored.get("bfloat16", 0) >= sum(stored.values())
     return {"bf16": "bf16" if mostly_bf16 else "unpacked", "packed": "packed"}
