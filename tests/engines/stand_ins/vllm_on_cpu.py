@@ -5,6 +5,7 @@ from importlib.metadata import version
 import probe
 import torch
 import torch.nn.functional as F
+import vllm_ranks
 
 _library = None
 
@@ -35,6 +36,7 @@ def register():
     cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight.flip(-1)  # the real one reorders too
     cpu_moe.cpu_fused_moe = experts
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+    vllm_ranks.register()
     probe.watch_vllm()
 
 
@@ -110,7 +112,7 @@ def route(weights, ids, _, logits, renormalize, **__):
 
 def experts(output, x, first, second, first_bias, second_bias, weights, ids, *_):
     total = torch.zeros(x.shape, dtype=torch.float32)
-    for expert in ids.unique().tolist():
+    for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = torch.where(ids == expert)
         gate, up = F.linear(x[tokens], first[expert].flip(-1)).chunk(2, dim=-1)
         total[tokens] += F.linear(F.silu(gate) * up, second[expert].flip(-1)) * weights[tokens, choices, None]

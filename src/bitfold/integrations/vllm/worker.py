@@ -1,5 +1,6 @@
 """The class of a vLLM worker that holds packs: it sets workspace aside, and keeps its weights."""
 
+import os
 from functools import cache
 from typing import Any
 
@@ -20,6 +21,7 @@ _log = init_logger("vllm.bitfold")
 _CANNOT_SAVE = "A server cannot save packed weights. Run `bitfold pack` on its checkpoint."
 
 register_model_loader(METHOD)(Loader)
+os.environ["VLLM_RELOAD_MODE"] = "layerwise"  # for the direct mode, vLLM would ask each weight for its bf16 storage
 
 
 def __getattr__(name: str) -> type:
