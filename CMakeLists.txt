@@ -7,6 +7,7 @@ project(bitfold VERSION ${version} LANGUAGES CXX)
 set(BITFOLD_CUDA "" CACHE STRING "auto, off, all, or compute capabilities such as 80,90. Default: $BITFOLD_CUDA, or auto")
 set(BITFOLD_KERNELS "" CACHE PATH "For Windows: the folder of a Linux build, whose device code it takes")
 option(BITFOLD_WERROR "Treat warnings as errors" OFF)
+option(BITFOLD_AS_RTX4090 "For tests: only Ampere's PTX, and any GPU is taken for an RTX 4090" OFF)
 
 # scripts/release puts libraries from several toolchains into one wheel.
 if(BITFOLD_PREBUILT)

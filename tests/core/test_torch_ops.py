@@ -12,6 +12,7 @@ import bitfold
 from bitfold._core import abi, native, ops
 from bitfold._core.routes import planning, sliced_groups
 from bitfold.tensor import grouped_linear
+from support.kernels import is_hopper
 from support.torch_helpers import (
     assert_accurate,
     block,
@@ -101,7 +102,7 @@ def test_two_processes_give_one_hash(device):
 @pytest.mark.parametrize("route", ["auto", "mma", "wgmma", "unpack"])
 @pytest.mark.parametrize("tokens", [3, 300])
 def test_each_route_is_accurate_and_can_be_captured(route, tokens, monkeypatch):
-    if route == "wgmma" and torch.cuda.get_device_capability()[0] != 9:
+    if route == "wgmma" and not is_hopper():
         pytest.skip("needs Hopper")
     monkeypatch.setenv("BITFOLD_ROUTE", route)
     w, bias, x = weight(520, 4100, device="cuda"), random(520, device="cuda"), random(tokens, 4100, device="cuda")

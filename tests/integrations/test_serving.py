@@ -21,6 +21,7 @@ from bitfold.integrations.serving.experts import Experts
 from bitfold.integrations.serving.incoming import Incoming
 from bitfold.integrations.serving.products import Handle
 from support.engine_like import LOG, Bf16, Mixture, Model, build, checkpoint
+from support.kernels import is_hopper
 
 
 def bits(tensor):
@@ -323,7 +324,7 @@ def test_experts_against_a_loop(experts, device):
 
 @pytest.mark.gpu
 def test_one_rank_of_eight_plans_its_experts_for_its_own_pairs(monkeypatch):
-    if torch.cuda.get_device_capability() != (9, 0):
+    if not is_hopper():
         pytest.skip("needs Hopper")
     with torch.device("cuda"):
         layer = Mixture(2048, packed=True)

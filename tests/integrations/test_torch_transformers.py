@@ -18,6 +18,7 @@ from bitfold.checkpoint import resolve
 from bitfold.nn import summarize
 from support import torch_families
 from support.hosts import pack, reference, saved
+from support.kernels import is_hopper
 from support.torch_helpers import MOE, distance, logits, native_calls, never_waiting, same_bits, tiny_model, token_ids
 
 
@@ -299,7 +300,7 @@ def test_experts(kind, device):
     assert calls == {"grouped_product": 2} and distance(y, plain(x, ids, weights)) < 0.01
     with torch.no_grad(), native_calls() as calls:
         assert distance(packed(x, ids, weights), y) < 0.01
-    on_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    on_hopper = device == "cuda" and is_hopper()
     assert calls == ({"mix_experts": 1} if on_hopper and kind != "gpt_oss" else {"grouped_product": 2})
     plain.config._experts_implementation = "eager"
     gradients = [torch.autograd.grad(out.square().sum(), x)[0] for out in (y, plain(x, ids, weights))]

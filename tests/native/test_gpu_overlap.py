@@ -5,7 +5,7 @@ import torch
 
 import bitfold
 from bitfold._core.routes import planning
-from support.kernels import packed, random
+from support.kernels import is_hopper, packed, random
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -39,7 +39,7 @@ def is_seen_after(between):
 
 @pytest.mark.parametrize(("route", "tokens"), [("wgmma", 1), ("wgmma", 200), ("mma", 1), ("mma", 256)])
 def test_a_kernel_overlapped_with_a_product_may_read_what_was_written_before_it(route, tokens):
-    if torch.cuda.get_device_capability()[0] != 9:
+    if not is_hopper():
         pytest.skip("needs Hopper")
     pack, x = bitfold.pack(packed("normal", 256, 512, "fast")[0]), random(tokens, 512)
     assert not is_seen_after(lambda: None)

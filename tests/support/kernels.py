@@ -36,9 +36,13 @@ def inputs(tokens, cols, shift=0):
     return field[:tokens, shift : shift + cols].copy_(random(tokens, cols))
 
 
+def is_hopper():
+    """As the library sees it, since a build for tests takes any GPU for an RTX 4090."""
+    return abi.get_device_info(torch.cuda.current_device()).capability == 90
+
+
 def routes():
-    hopper = torch.cuda.get_device_capability() == (9, 0)
-    return [abi.ROUTE_MMA, abi.ROUTE_WGMMA] if hopper else [abi.ROUTE_MMA]
+    return [abi.ROUTE_MMA, abi.ROUTE_WGMMA] if is_hopper() else [abi.ROUTE_MMA]
 
 
 def product(matrix, x, options, bias=None, margin=2, before=None):

@@ -1,4 +1,5 @@
 // Facts about the GPUs, their contexts and their memory.
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <map>
@@ -36,6 +37,13 @@ bitfold_device_info describe(CUdevice handle) {
   info.memory_bytes = memory_bytes;
   const u64 memory_khz = attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
   info.bandwidth = memory_khz * 1000 * 2 * attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
+#ifdef BITFOLD_AS_RTX4090
+  // The planner then chooses only what Ampere's code can run, and no launch overlaps the one before it.
+  info.capability = 89;
+  info.multiprocessors = std::min(info.multiprocessors, 128);
+  info.shared_bytes = 99 * 1024;
+  info.bandwidth = u64(1008) * 1000 * 1000 * 1000;
+#endif
   return plan::with_bandwidth(info);
 }
 
