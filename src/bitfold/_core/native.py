@@ -10,7 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from bitfold._core import abi, torch_compat
+from bitfold._core import abi, heap, torch_compat
 from bitfold.errors import DeviceError
 
 
@@ -67,6 +67,8 @@ def pack(weights: Tensor, layout: int) -> tuple[Tensor, Header]:
     weights = weights.resolve_neg()
     rows, cols = weights.shape
     device = ordinal(weights.device)
+    if device == abi.HOST:
+        heap.count_packed(weights.nbytes)
     workspace = weights.new_empty(abi.pack_workspace(rows, cols, device), dtype=torch.uint8)
     call = context(device, workspace)
     size = abi.pack_measure(weights.data_ptr(), rows, cols, layout, device, call)

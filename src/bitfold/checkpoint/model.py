@@ -260,9 +260,11 @@ class Checkpoint:
         """
         import torch
 
+        from bitfold._core import heap
+
         info = self._loadable(name)
         if out is None:
-            out = torch.empty(info.stored_bytes, dtype=torch.uint8, device="cpu")
+            out = heap.mapped_empty(info.stored_bytes)
         elif (out.dtype, out.dim(), out.is_cpu) != (torch.uint8, 1, True) or len(out) < info.stored_bytes:
             raise ArgumentError(f"Reading {name} takes a 1-D uint8 host tensor of {info.stored_bytes:,} bytes or more.")
         stored = out[: info.stored_bytes]

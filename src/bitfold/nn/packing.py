@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bitfold import _hosts, tensor
-from bitfold._core import abi, native
+from bitfold._core import abi, heap, native
 from bitfold._core.tensor.packed import pack_strided
 from bitfold._core.tensor.store import Store
 from bitfold.config import BitfoldConfig, matches, reason_to_keep
@@ -102,6 +102,7 @@ class Packer:
                 mark_skipped(slot.get())
         adopt_layers(self.root)
         adapters.prepare(self.root)
+        heap.trim()
 
     def _pack(self, parent: nn.Module, run: list[Slot]) -> None:
         values, device = [self._waiting.pop(slot) for slot in run], self._device_of(run[0])
