@@ -10,7 +10,7 @@ import bitfold
 from bitfold.checkpoint import packing, resolve
 from bitfold.reports import units
 from bitfold.reports.fit import designs, gpus
-from support.checkpoints import cli
+from support.checkpoints import cli, write_llama
 
 GIB = 2**30
 QWEN3_8B = {
@@ -306,7 +306,15 @@ def test_configs_that_cannot_be_sized(lone, config, message):
         (["a100", "A100-SXM4-80GB", "a100 80gb"], 81920),
         (["A100-40GB", "NVIDIA A100-PCIE-40GB"], 40960),
         (["h100", "80GB", "NVIDIA H100 80GB HBM3"], 81559),
-        (["20GB", "20,0 GB"], 20480),
+        (["20GB", "20,0 GB", "NVIDIA RTX 4000 Ada Generation, 20480 MiB", "A30X 20GB"], 20480),
+        (["NVIDIA GeForce RTX 4090 Laptop GPU", "rtx4090-laptop", "4090 Mobile", "RTX 4090M"], 16376),
+        (["GPU 0: NVIDIA GeForce RTX 4050 Laptop GPU (UUID: GPU-2080a1b2-1080)", "4050"], 6141),
+        (["NVIDIA GeForce RTX 3050 6GB Laptop GPU", "NVIDIA GeForce RTX 3050 6GB Laptop GPU, 6144 MiB"], 6144),
+        (["NVIDIA GeForce RTX 3050 Ti Laptop GPU", "3050 Ti", "RTX 3050 Laptop", "NVIDIA GeForce RTX 2050"], 4096),
+        (["rtx3050", "RTX 3060 Ti", "3060 8GB", "RTX 3080 with Max-Q Design"], 8192),
+        (["NVIDIA GeForce RTX 5060", "RTX 5060 Ti 8GB", "NVIDIA GeForce RTX 5070 Laptop GPU"], 8151),
+        (["NVIDIA RTX 2000 Ada Generation Laptop GPU", "NVIDIA GeForce RTX 4060 Ti, 8188 MiB"], 8188),
+        (["NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition"], 97887),
     ],
 )
 def test_gpu_spellings(spellings, mib):
@@ -317,6 +325,57 @@ def test_gpu_spellings(spellings, mib):
 def test_unknown_gpus_say_what_to_give(spelling):
     with pytest.raises(bitfold.BitfoldError, match="such as 24GB"):
         gpus.parse(spelling)
+
+
+@pytest.mark.parametrize("spelling", ["RTX 4090 Ti Laptop", "NVIDIA GeForce RTX 4090 ...", "RTX 5040", "RTX A2000"])
+def test_no_other_card_is_suggested_for_an_unknown_one(spelling):
+    with pytest.raises(bitfold.BitfoldError, match="Unknown GPU") as refusal:
+        gpus.parse(spelling)
+    assert "RTX" not in str(refusal.value).replace(spelling, "")
+
+
+@pytest.mark.parametrize(
+    ("kind", "spellings"),
+    [
+        ("Turing", ["rtx2080ti", "NVIDIA GeForce RTX 2060 6GB", "Tesla T4", "GTX 1660 Ti", "Quadro RTX 6000", "v100"]),
+        ("AMD", ["AMD Radeon RX 7900 XTX", "7900xtx", "rx6800 16GB", "MI300X"]),
+        ("Apple", ["Apple M3 Max", "m2", "M4 Pro 48GB", "MacBook Air"]),
+    ],
+)
+def test_a_gpu_without_kernels_is_said_to_have_none(lone, kind, spellings):
+    for spelling in spellings:
+        cli("fit", lone(), "--gpu", spelling).refused(f"no kernels for {kind}", "--ram")
+
+
+def test_so_is_an_installed_one(lone, monkeypatch):
+    monkeypatch.setattr(gpus, "installed", lambda: [gpus.Gpu("Tesla T4", 15 * GIB, installed=True, has_kernels=False)])
+    cli("fit", lone(), "--gpu", "installed").refused("no kernels for Turing", "Tesla T4")
+    report = bitfold.fit(lone(), None)
+    assert not any(row["installed"] for row in report["gpus"]) and "no kernels for Turing" in report["notes"][0]
+
+
+def test_a_card_sold_in_two_sizes_gets_both_answers(lone):
+    report = bitfold.fit(lone(), "NVIDIA GeForce RTX 4060 Ti")
+    assert (report["packed"]["fits"], report["other_size"]["packed"]["fits"]) == (True, False)
+    said = " ".join(str(report).split())
+    assert "comes in two sizes" in said and '--gpu "RTX 4060 Ti 8GB"' in said and "neither bf16 nor packed" in said
+    assert not any("other_size" in bitfold.fit(lone(), name) for name in ("RTX 4060 Ti 8GB", "RTX 4060", "16GB"))
+
+
+@pytest.mark.parametrize("beside", [False, True])
+def test_an_adapter_counts_with_its_base(tmp_path, beside):
+    base = write_llama(tmp_path / "base")
+    alone, adapter = bitfold.fit(base), base if beside else tmp_path
+    save_file({"q_proj.lora_A.weight": torch.zeros(64, 128).bfloat16()}, adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+    for name in (adapter, adapter / "adapter_model.safetensors"):
+        report = bitfold.fit(name)
+        for form in ("bf16", "packed"):
+            assert report[form]["weights_bytes"] == alone[form]["weights_bytes"] + 64 * 128 * 2
+            assert report[form]["kv_cache_bytes"] == alone[form]["kv_cache_bytes"] > 0
+    if not beside:
+        base.rename(tmp_path / "moved")
+        cli("fit", adapter).refused("adapter", "base model", base)
 
 
 def test_token_spellings():

@@ -92,13 +92,15 @@ def fit(
     model = metadata.read(name_or_path)
     if cast:
         model.cast()
-    return _compare(os.fspath(name_or_path), model, card, tokens, batch, layout, packed_cache)
+    other = gpus.other_size(gpu) if gpu is not None and ram is None else None
+    return _compare(os.fspath(name_or_path), model, card, other, tokens, batch, layout, packed_cache)
 
 
 def _compare(
     name: str,
     model: metadata.Metadata,
     card: gpus.Gpu | None,
+    other_size: gpus.Gpu | None,
     context: int,
     batch: int,
     layout: str,
@@ -112,7 +114,7 @@ def _compare(
     packed_cache &= not model.quantisation
     cache = kv_cache.KvCache() if model.decoder is None else kv_cache.from_config(model.decoder, main_dtype)
     limit = kv_cache.context_limit(model.decoder)
-    plain = _Form(sum(stored.values()), cache, False, context, batch, limit)
+    plain = _Form(sum(stored.values()) + model.adapter_bytes, cache, False, context, batch, limit)
     packable = model.remainder if model.quantisation else model.tensors
     saved = sum(info.nbytes - _packed_bytes(info, layout) for info in packable)
     packed = replace(plain, weights_bytes=plain.weights_bytes - saved, packed_cache=packed_cache)
@@ -143,6 +145,8 @@ def _compare(
         report["gpu"] = asdict(card)
         for key, form in forms.items():
             report[key].update(form.on(card))
+    if other_size:
+        report["other_size"] = {**asdict(other_size), **{key: form.on(other_size) for key, form in forms.items()}}
     report["measured"], report["estimated"] = _basis(model, layout, packed_cache, cards)
     report["notes"] = [*model.notes, *cache.caveats, *_remarks(report, cache)]
     return report
@@ -181,7 +185,7 @@ def _basis(
 
 
 def _remarks(report: Report, cache: kv_cache.KvCache) -> list[str]:
-    notes = []
+    notes = [gpus.no_kernels(card.name) for card in set(gpus.installed()) if "gpus" in report and not card.has_kernels]
     others = {name: count for name, count in report["bytes_by_dtype"].items() if name != "bfloat16"}
     listed = ", ".join(f"{units.gibibytes(count)} of {name}" for name, count in others.items())
     if report["remainder_bytes"]:

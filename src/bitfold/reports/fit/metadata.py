@@ -9,12 +9,15 @@ from typing import Any
 
 from bitfold.checkpoint import Checkpoint, CheckpointError, TensorInfo, casting, resolve
 from bitfold.checkpoint.files import read_json
+from bitfold.checkpoint.finding import locate
 from bitfold.checkpoint.guard import CONFIG, unguarded
 from bitfold.checkpoint.manifest import MANIFEST
 from bitfold.checkpoint.selection import is_weights
 from bitfold.reports import kinds
 from bitfold.reports.fit import configs
+from bitfold.text import size
 
+_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Where ModelOpt, AutoGPTQ, AutoAWQ and Quanto have kept their settings.
 _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quanto_qmap.json")
 # Words in the names of the methods that vLLM serves.
@@ -31,6 +34,7 @@ class Metadata:
     quantisation: str | None = None
     unquantised_parameters: int | None = None
     remainder: list[TensorInfo] = field(default_factory=list)  # of a quantised release, what `bitfold serve` packs
+    adapter_bytes: int = 0  # never packed
 
     @property
     def parameters(self) -> int | None:
@@ -41,12 +45,36 @@ class Metadata:
         """As `--dtype bfloat16` would."""
         for place, info in enumerate(self.tensors):
             if info.dtype in casting.FLOATS and not info.record and not self.quantisation:
-                size = 2 * math.prod(info.shape)
-                self.tensors[place] = replace(info, dtype="BF16", nbytes=size, stored_bytes=size)
+                nbytes = 2 * math.prod(info.shape)
+                self.tensors[place] = replace(info, dtype="BF16", nbytes=nbytes, stored_bytes=nbytes)
 
 
 def read(name: str | os.PathLike[str]) -> Metadata:
-    """From safetensors headers where there are any, and else from config.json."""
+    """From safetensors headers where there are any, and else from config.json. An adapter counts with its base."""
+    try:
+        folder, file = locate(name)
+    except CheckpointError:
+        return _read_model(name)  # which may find a config in the cache
+    if file not in (None, _ADAPTER_CONFIG, _ADAPTER_WEIGHTS) or not folder.has(_ADAPTER_CONFIG):
+        return _read_model(name)
+    if folder.has(CONFIG) and any(is_weights(each) and each != _ADAPTER_WEIGHTS for each in folder.listing()):
+        base = os.fspath(name).removesuffix(file or "")
+    elif not isinstance(base := read_json(folder.path(_ADAPTER_CONFIG)).get("base_model_name_or_path") or None, str):
+        raise CheckpointError(f"{folder.label} is a PEFT adapter that names no base model. Ask about the base model.")
+    try:
+        found = _read_model(base)
+    except CheckpointError as error:
+        raise CheckpointError(f"{folder.label} is an adapter, and its base model cannot be opened: {error}") from error
+    if folder.has(_ADAPTER_WEIGHTS):
+        found.adapter_bytes = sum(entry.nbytes for entry in folder.header(_ADAPTER_WEIGHTS).entries.values())
+        own = f"and its own {size(found.adapter_bytes)}, which are not packed"
+    else:
+        own = f"but not its own, as it has no {_ADAPTER_WEIGHTS}"
+    found.notes.append(f"This is an adapter. The weights are those of its base, {base}, {own}.")
+    return found
+
+
+def _read_model(name: str | os.PathLike[str]) -> Metadata:
     path = Path(os.path.expanduser(name))
     if os.path.isfile(path) and path.suffix.lower() == ".json" and not is_weights(path.name) and path.name != MANIFEST:
         return _from_config(path, [])
@@ -60,7 +88,10 @@ def read(name: str | os.PathLike[str]) -> Metadata:
         if not os.path.lexists(path) and (cached := _cached_config(os.fspath(name))):
             return _from_config(cached, [f"Only the config could be used: {error}"])
         raise
+    return of_checkpoint(checkpoint)
 
+
+def of_checkpoint(checkpoint: Checkpoint) -> Metadata:
     found = Metadata([info for _, part in checkpoint.walk() for info in part.tensors.values()], "headers")
     found.quantisation = next(filter(None, (_quantisation(part) for _, part in checkpoint.walk())), None)
     if checkpoint.config is None or _is_diffusers(checkpoint.config):

@@ -20,6 +20,7 @@ def document(result: Result) -> Document:
     blocks: list[Block] = [
         f"{'An unknown number of' if count is None else f'{count:,}'} parameters; {result['attention']}.",
         *([_verdict(result, cards[0])] if one else []),
+        *([_other_size(result)] if "other_size" in result else []),
         _needs(result, cards[0].get("cpu", False)),
         _plot(result, cards),
         _cards(result, cards),
@@ -64,6 +65,14 @@ def _verdict(result: Result, card: Result) -> str:
     place = f"{'In' if card.get('cpu') else 'On one'} {_name_and_size(card)}"
     return f"{place}, with {_load(result)}, {answer}." + " The KV cache is a guess." * bool(
         result.get("kv_cache_is_guess")
+    )
+
+
+def _other_size(result: Result) -> str:
+    card, other = result["gpu"], result["other_size"]
+    return (
+        f"The {card['name']} comes in two sizes, and these figures are for {card['sold_as_gb']} GB. For the other, "
+        f'give --gpu "{other["name"]} {other["sold_as_gb"]}GB". {_verdict(result, other)}'
     )
 
 
