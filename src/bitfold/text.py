@@ -22,3 +22,12 @@ def size(count: float) -> str:
 def cause_of(error: Exception) -> str:
     """Another library's error, short enough to stand inside a message of ours."""
     return textwrap.shorten(str(error), 240).rstrip(".") or type(error).__name__
+
+
+def decode(data: bytes) -> str | None:
+    """Text as editors and shells save it, without its BOM, or None if it is not that."""
+    from charset_normalizer import from_bytes
+
+    # Among all code pages, a guess from a few words would often be wrong.
+    found = from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"], preemptive_behaviour=False).best()
+    return None if found is None else str(found)

@@ -1,24 +1,26 @@
 """What a chat sends to its model, and the KV cache that it keeps."""
 
-import io
+import subprocess
+import sys
 
 import pytest
 import torch
 import transformers
 
 import bitfold
-from bitfold.cli.chat import commands
+from bitfold.cli.chat import commands, generator
 from bitfold.cli.chat.generator import RESUMES_RECURRENCE, Generator
 from bitfold.cli.chat.settings import Settings
-from bitfold.cli.chat.template import Template
+from bitfold.cli.chat.template import Message, Prompt, Template
 from bitfold.cli.chat.wrapping import Wrapper
+from support.chats import pipe_in
 from support.checkpoints import cli, word_tokenizer, write_llama
 
 TURNS = (
     "{% for m in messages %}{{ {'system': 'w99', 'user': 'w100'}.get(m.role, 'w101') }} {{ m.content }} {% endfor %}"
 )
 TEMPLATE = TURNS + "{% if add_generation_prompt %}w101{% if enable_thinking is false %} w102{% endif %}{% endif %}"
-ASKED = [{"role": "user", "content": "w1"}]
+ASKED = [Message("user", "w1")]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def chat(model, monkeypatch):
     def run(script, *options):
-        monkeypatch.setattr("sys.stdin", io.StringIO(script))
+        pipe_in(monkeypatch, script)
         return cli("run", model, "--json", "--max-new-tokens", 4, *options)
 
     return run
@@ -79,11 +81,15 @@ def test_bad_settings_are_refused_before_loading(flag):
         ("{% if messages[0].role == 'system' %}{{ raise_exception('No') }}{% endif %}" + TURNS, "w100 w5 w1"),
         ("{% for m in messages if m.role == 'user' %}w100 {{ m.content }}{% endfor %}", "w100 w5 w1"),
         (None, "w5 w1"),
+        (
+            "{% for m in messages %}w100 {% for part in m.content %}{{ part.text }} {% endfor %}{% endfor %}",
+            "w100 w5 w100 w1",
+        ),
     ],
 )
 def test_every_model_is_given_the_system_message(template, sent):
     tokenizer = word_tokenizer(chat_template=template)
-    assert tokenizer.decode(Template(tokenizer).encode(ASKED, Settings(1, system="w5"))) == sent
+    assert tokenizer.decode(Template(tokenizer).encode(ASKED, Settings(1, system="w5")).ids) == sent
     assert not Template(tokenizer).can_switch_thinking
 
 
@@ -118,7 +124,9 @@ def test_lines_break_between_words():
 
 def test_what_counts_as_a_command():
     assert all(map(commands.is_command, ["/", "/x", " /set a\nb", "/héllo!", "/?"]))
-    assert not any(map(commands.is_command, ["a /b", "/etc/hosts is gone", "/* C */", "// C++"]))
+    assert not any(
+        map(commands.is_command, ["a /b", "/etc/hosts is gone", "/* C */", "// C++", "/cat.png what is it?"])
+    )
 
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "vocab_size": 128, "pad_token_id": 0}
@@ -146,13 +154,13 @@ OTHERS = {"jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts
 
 def assert_turns_match(model, packed_cache, tolerance):
     """Runs turns that extend the last reply, drop it, or differ early. Gives the tokens that each reused."""
-    seen, reused, generator = [], [], Generator(model, packed_cache, keep=True)
+    seen, reused, turns = [], [], Generator(model, packed_cache, exact=False)
     record = transformers.LogitsProcessorList([lambda ids, scores: seen.append((ids[0].tolist(), scores)) or scores])
     prompt = list(range(10, 30))
     for turn, change in enumerate(("extend", "drop", "drop", "edit", "edit")):
         seen.clear()
-        generator.generate(prompt, len(prompt) - 2, max_new_tokens=3, do_sample=False, logits_processor=record)
-        reused.append(generator.reused)
+        turns.generate(Prompt(prompt), len(prompt) - 2, max_new_tokens=3, do_sample=False, logits_processor=record)
+        reused.append(turns.reused)
         for ids, scores in seen:
             with torch.no_grad():
                 expected = model(torch.tensor([ids], device=model.device), use_cache=False).logits[:, -1].float()
@@ -180,3 +188,67 @@ def test_so_does_bitfolds_decode_loop(device, calls, packed_cache, window):
     model = bitfold.compress(model.bfloat16().eval().to(device))
     assert assert_turns_match(model, packed_cache, 0.06) == [0, 22, 26, 30, 0 if window else 5]
     assert calls["step"]
+
+
+def tiny(kind, **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | settings, eos_token_id=None)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen3_next"])
+def test_a_long_message_is_read_in_chunks_wherever_it_would_need_a_mask(kind, monkeypatch):
+    monkeypatch.setattr(generator, "_MASK_ELEMENTS", 0)
+    monkeypatch.setattr(generator, "_LEAST_CHUNK", 3)
+    model, read = tiny(kind, **KEEPERS[kind]), []
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: read.extend(map(len, kwargs.get("input_ids", ()))), with_kwargs=True
+    )
+    assert assert_turns_match(model, False, 1e-3)[:4] == [0, 22, 26, 30]
+    long = [count for count in read if count > 3]
+    assert long == {"llama": [20], "gemma2": [], "qwen3_next": [18, 9]}[kind]
+
+
+def test_a_model_may_swap_the_cache_for_its_own():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
+    model = tiny("phi3", original_max_position_embeddings=24, max_position_embeddings=96, rope_parameters=rope)
+    assert assert_turns_match(model, True, 1e-3) == [0, 22, 26, 30, 0]
+
+
+@pytest.mark.parametrize("kind", ["minimax", "openai-gpt"])
+def test_a_model_that_cannot_take_a_packed_cache_goes_without(kind):
+    assert assert_turns_match(tiny(kind), True, 1e-3) == [0] * 5
+
+
+def test_exact_mode_reads_each_conversation_whole(chat):
+    assert [turn["cached_tokens"] for turn in chat("w1 w2\nw3\n", "--exact").json()["turns"]] == [0, 0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_piped_text_is_read_as_it_was_saved(chat, encoding, newline):
+    script = '/system Be brief\nCafé?\n"""w1\nw2"""'.replace("\n", newline).encode(encoding)
+    assert [turn["prompt"] for turn in chat(script).json()["turns"]] == ["Café?", "w1\nw2"]
+    assert chat(f"Un café{newline}noir".encode(encoding), "-p", "-").json()["prompt"] == "Un café\nnoir"
+
+
+def test_piped_bytes_that_are_not_text_are_refused(chat):
+    chat(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "-p", "-").refused("not text", "--image")
+
+
+def test_a_huge_prompt_is_refused_from_its_start(chat, monkeypatch):
+    lengths, tokens = [], Template._tokens
+    monkeypatch.setattr(Template, "_tokens", lambda *args: lengths.append(len(args[1])) or tokens(*args))
+    text = "w1 w2\n" * 400_000
+    chat(text, "-p", "-").refused("context of 64")
+    chat(f'"""{text}"""').refused("context of 64")
+    assert sum(lengths) < len(text) / 10
+
+
+@pytest.mark.slow
+def test_a_program_can_wait_for_each_answer_before_it_writes_more(model):
+    command = [sys.executable, "-m", "bitfold", "run", model, "--max-new-tokens", "2"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        for message in ("w1", "w2"):
+            print(message, file=process.stdin, flush=True)
+            assert len(process.stdout.readline().split()) == 2

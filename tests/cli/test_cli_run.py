@@ -1,4 +1,3 @@
-import io
 import shutil
 
 import pytest
@@ -7,7 +6,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from bitfold._core import abi
+from support.chats import pipe_in
 from support.checkpoints import cli, contents, edit_json, flip_bit, matrix, word_tokenizer, write_llama
+from support.hub import mock_hub
 
 TEMPLATE = "{% for m in messages %}{{ 'w100' if m.role == 'user' else 'w101' }} {{ m.content }} {% endfor %}w101"
 SHORT = ("--max-new-tokens", 6)
@@ -49,14 +50,14 @@ def test_json(model, device, layout, cache):
 
 
 def test_a_chat_remembers_until_it_is_cleared(model, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO("w1\n\nw2\n/clear\nw1\n/exit\nw3\n"))
+    pipe_in(monkeypatch, "w1\n\nw2\n/clear\nw1\n/exit\nw3\n")
     first, second, third = cli("run", model, "--exact", "--device", "cpu", "--json", *SHORT).json()["turns"]
     assert second["text"] == continuation(model, f"w100 w1 w101 {first['text']} w100 w2 w101")
     assert (third["text"], third["prompt_tokens"]) == (first["text"], 3)
 
 
 def test_a_long_chat_forgets_its_start(model, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO(("w1 " * 20 + "\n") * 3))
+    pipe_in(monkeypatch, ("w1 " * 20 + "\n") * 3)
     turns = cli("run", model, "--json", *SHORT).json()["turns"]
     assert [turn["prompt_tokens"] for turn in turns] == [22, 50, 50]
     assert cli("run", model, "--prompt", "w1 " * 60, "--json").json()["stop"] == "context"
@@ -70,7 +71,7 @@ def test_a_packed_base_model_saved_on_windows(copy, tmp_path, monkeypatch):
         path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
     cli("pack", copy, tmp_path / "packed", "--json").json()
     for folder in (copy, tmp_path / "packed"):
-        monkeypatch.setattr("sys.stdin", io.StringIO("w1\nw2\n"))
+        pipe_in(monkeypatch, "w1\nw2\n")
         assert cli("run", folder, "--prompt", "-", "--exact", "--device", "cpu", *SHORT).out == expected + "\n"
     flip_bit(tmp_path / "packed" / "model.safetensors", 9000)
     cli("run", tmp_path / "packed", "--prompt", "w1").refused("damaged", ".weight")
@@ -143,3 +144,16 @@ def test_a_stored_layout_that_is_slow_here_is_pointed_out(model, tmp_path, monke
     assert ("--layout fast" in cli(*command).err) == (quickest == "fast")
     advised = cli(*command, "--layout", "fast", "--json")
     assert advised.json()["layout"] == "fast" and "slower" not in advised.err
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_downloaded(model, tmp_path, monkeypatch):
+    held = cli("run", model, "-p", "w1", "--layout", "compact", "--json", *SHORT).json()["packed_bytes"]
+    command = "run", "owner/model", "-p", "w1", "--device", "cpu", *SHORT
+    with mock_hub(tmp_path, monkeypatch) as hub:
+        hub.models["owner/model"] = contents(model)
+        monkeypatch.setattr("bitfold._core.native.free_bytes", lambda device: int(0.9 * held))
+        cli(*command).refused("too little memory", "owner/model", "bitfold fit")
+        monkeypatch.setattr("bitfold._core.native.free_bytes", lambda device: held)
+        cli(*command, "--layout", "fast").refused("--layout compact")
+        assert "model.safetensors" not in hub.downloads
+        assert cli(*command, "--layout", "compact").status == 0 and "model.safetensors" in hub.downloads

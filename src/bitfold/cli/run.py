@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from bitfold.cli.chat import commands
+from bitfold.cli.chat import commands, piped
 from bitfold.cli.chat.settings import Settings
 from bitfold.cli.chat.wrapping import Wrapper
 from bitfold.cli.options import Device, DtypeOption, KvCache, Layout, LayoutOption, Revision
@@ -41,11 +42,29 @@ def _printer(wrap: bool = False) -> Callable[[str], None]:
     return lambda text: print(shape(clean(text)) if sys.stdout.isatty() else text, end="", flush=True)
 
 
-def _converse(chat: "Chat", as_json: bool) -> Iterator["Reply"]:
+def _with_images(message: str, chat: "Chat") -> tuple[str, list[Any]]:
+    """The message less the paths of images in it, and those images."""
+    from bitfold.cli.chat.images import open_image, split_paths
+
+    text, files, missing = split_paths(message)
+    if chat.why_blind:
+        if files:
+            note(f"{chat.why_blind} The path is sent as text.")
+        return message, []
+    images = list(map(open_image, files))
+    for file in files:
+        note(f"Added the image {file}.")
+    for name in missing:
+        note(f"There is no file {name} on this machine, so its name is sent as text.")
+    return text, images
+
+
+def _converse(chat: "Chat", waiting: list[Any], as_json: bool) -> Iterator["Reply"]:
+    """The `waiting` images go with the first message."""
     if interactive := sys.stdin.isatty():
         from bitfold.cli.chat.console import typed_entries
 
-    for entry in map(str.strip, typed_entries() if interactive else commands.piped_entries(sys.stdin)):
+    for entry in map(str.strip, typed_entries() if interactive else commands.piped_entries(piped.lines())):
         if commands.first_word(entry)[0] in commands.LEAVE:
             return
         is_command = commands.is_command(entry)
@@ -53,7 +72,9 @@ def _converse(chat: "Chat", as_json: bool) -> Iterator["Reply"]:
             if is_command:
                 note(commands.obey(entry, chat))
             elif message := commands.unquoted(entry):
-                reply = chat.answer(message, None if as_json else _printer(wrap=True), interactive)
+                text, images = _with_images(message, chat)
+                reply = chat.answer(text, [*waiting, *images], None if as_json else _printer(wrap=True), interactive)
+                waiting = []
                 if not as_json:
                     print(flush=True)
                     note(_speed(reply))
@@ -68,6 +89,9 @@ def command(
     model: Annotated[str, typer.Argument(help="A Hub id or a folder: plain, packed or an adapter.", metavar="MODEL")],
     prompt: Annotated[
         str | None, typer.Option("--prompt", "-p", help="Answer this and exit; - reads stdin.", metavar="TEXT")
+    ] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="An image for a vision model. Repeat it for several.", metavar="FILE")
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.", metavar="N")] = 512,
     exact: Annotated[bool, typer.Option("--exact", help="Give bf16's own outputs, bit for bit. Slower.")] = False,
@@ -86,23 +110,25 @@ def command(
 ) -> None:
     """Answer a prompt from packed weights, or chat if there is none."""
     if prompt == "-":
-        prompt = sys.stdin.read()
+        prompt = piped.whole()
     if prompt is not None and not prompt.strip():
         raise ArgumentError("The prompt is empty. Give some text, or leave --prompt out to chat.")
     settings = Settings(max_new_tokens, temperature, top_p, top_k, seed, system, think)
+    from bitfold.cli.chat.images import open_image
     from bitfold.cli.chat.source import find
 
+    images = list(map(open_image, image or ()))
     source = find(model, revision, dtype)
     with err.status("Starting"):
         from bitfold.cli.chat.loading import open_chat
 
     options = {"device": device, "layout": layout.value, "exact": exact}
-    chat, facts = open_chat(source, settings, kv_cache is KvCache.packed, prompt is None, **options)
+    chat, facts = open_chat(source, settings, kv_cache is KvCache.packed, bool(images), **options)
     if prompt is None:
         note(_memory(facts))
-        facts["turns"] = [vars(reply) for reply in _converse(chat, as_json)]
+        facts["turns"] = [vars(reply) for reply in _converse(chat, images, as_json)]
     else:
-        reply = chat.answer(prompt, None if as_json else _printer())
+        reply = chat.answer(prompt, images, None if as_json else _printer(), last=True)
         facts |= vars(reply)
         if not as_json:
             print(flush=True)

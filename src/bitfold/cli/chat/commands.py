@@ -24,10 +24,11 @@ _HELP = f"""\
   /bye               Leave, as do /exit, /quit and Ctrl-D
 
 Alt-Enter starts a new line. Text between {QUOTES} and {QUOTES} is one message, even if it starts with a slash.
+To show a vision model an image, put the file's path in a message, or drop the file on the terminal.
 Up and Ctrl-R find earlier messages. Ctrl-C stops an answer, or clears the line."""
 
 # A path or a comment in code also starts with a slash, and is a message.
-_COMMAND = re.compile(r"\s*/(?!\*)[^\s/]*(\s|$)")
+_COMMAND = re.compile(r"\s*/(?!\*)[^\s/.]*(\s|$)")
 _OLLAMA_NAMES = {"num-predict": "max-new-tokens"}
 
 
@@ -43,11 +44,12 @@ def is_unfinished(text: str) -> bool:
 
 def piped_entries(lines: Iterable[str]) -> Iterator[str]:
     """Each line is a message or a command, except between quotes."""
-    entry = ""
+    entry: list[str] = []
     for line in lines:
-        if not is_unfinished(entry := entry + line):
-            yield entry
-            entry = ""
+        entry.append(line)
+        if QUOTES in line if len(entry) > 1 else not is_unfinished(line):
+            yield "".join(entry)
+            entry.clear()
     if entry:
         raise ArgumentError(f"The input ends inside a message that opens with {QUOTES}. Close it.")
 

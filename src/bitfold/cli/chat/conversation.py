@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +12,11 @@ import transformers
 
 from bitfold.cli.chat.generator import Generator, shared_length
 from bitfold.cli.chat.settings import Settings
-from bitfold.cli.chat.template import Message, Template, valid
+from bitfold.cli.chat.template import Message, Prompt, Template, valid
 from bitfold.cli.output import note
 from bitfold.errors import ArgumentError
+
+_LONGEST_PROMPT = 1 << 20  # tokens, for a model whose config sets no limit
 
 
 @dataclass
@@ -69,8 +71,11 @@ class _Streamer(transformers.TextStreamer):
 
 
 class Chat:
-    def __init__(self, model: Any, template: Template, settings: Settings, generator: Generator) -> None:
+    def __init__(
+        self, model: Any, template: Template, settings: Settings, generator: Generator, why_blind: str | None
+    ) -> None:
         self.settings = settings
+        self.why_blind = why_blind  # the reason, if the model cannot be given images
         self._model, self._template, self._generator = model, template, generator
         self._messages: list[Message] = []
 
@@ -83,11 +88,21 @@ class Chat:
             return None
         return "This model's chat template has no switch for thinking, so the model will do as it always does."
 
-    def answer(self, prompt: str, show: Callable[[str], None] | None, interactive: bool = False) -> Reply:
+    def answer(
+        self,
+        text: str,
+        images: Sequence[Any],
+        show: Callable[[str], None] | None,
+        interactive: bool = False,
+        last: bool = False,
+    ) -> Reply:
+        """If it is the `last` message, no part of the cache is set aside for the next."""
         settings, template = self.settings, self._template
-        messages = [*self._messages, {"role": "user", "content": valid(prompt)}]
-        ids, room = self._fit(messages)
-        lasting = shared_length(ids, template.encode(messages, settings, asking=False))
+        messages = [*self._messages, Message("user", valid(text), images)]
+        prompt, room = self._fit(messages)
+        ids, lasting = prompt.ids, 0
+        if not (last or prompt.images):
+            lasting = shared_length(ids, template.encode(messages, settings, asking=False).ids)
         streamer = _Streamer(template.tokenizer, show)
         options = {"max_new_tokens": room, "streamer": streamer, **settings.sampling()}
         if interactive:
@@ -96,12 +111,12 @@ class Chat:
             torch.manual_seed(settings.seed)
         start = time.perf_counter()
         with streamer.stopping_at_ctrl_c() if interactive else nullcontext():
-            self._generator.generate(ids, lasting, **options)
+            self._generator.generate(prompt, lasting, **options)
         new, times = streamer.tokens, streamer.times
-        self._messages = [*messages, {"role": "assistant", "content": template.without_thoughts(ids, new)}]
+        self._messages = [*messages, Message("assistant", template.without_thoughts(ids, new))]
         timed = len(new) > 1 and times[-1] > times[0]
         return Reply(
-            prompt=valid(prompt),
+            prompt=valid(text),
             text=template.tokenizer.decode(new, skip_special_tokens=True),
             stop="interrupted" if streamer.interrupted else self._stop(new, room),
             prompt_tokens=len(ids),
@@ -119,12 +134,14 @@ class Chat:
             return "end"
         return "length" if room == self.settings.max_new_tokens else "context"
 
-    def _fit(self, messages: list[Message]) -> tuple[list[int], int]:
-        """The tokens, less the oldest turns if the context is short, and how many may follow them."""
+    def _fit(self, messages: list[Message]) -> tuple[Prompt, int]:
+        """The prompt, less the oldest turns if the context is short, and how many may follow them."""
         context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
         longest, before = self.settings.max_new_tokens, len(messages)
+        if self._template.exceeds(messages[-1:], self.settings, limit := context or _LONGEST_PROMPT):
+            raise ArgumentError(f"The prompt has far more tokens than the context of {limit:,}. Shorten it.")
         while True:
-            ids = self._template.encode(messages, self.settings)
+            ids = (prompt := self._template.encode(messages, self.settings)).ids
             room = context - len(ids) if context else longest
             if len(messages) == 1 or room >= min(longest, (context or 0) // 4):
                 break
@@ -139,4 +156,4 @@ class Chat:
         if dropped := (before - len(messages)) // 2:
             turns = f"{dropped} turns are" if dropped > 1 else "turn is"
             note(f"The context is nearly full, so the oldest {turns} forgotten.")
-        return ids, min(room, longest)
+        return prompt, min(room, longest)

@@ -17,18 +17,26 @@ from bitfold.cli.output import err, note
 from bitfold.errors import ArgumentError
 from bitfold.integrations.transformers.reading import read_tokenizer
 from bitfold.nn import summarize
+from bitfold.reports.fit.room import require_room
+from bitfold.text import cause_of
 
 
 def open_chat(
-    source: Source, settings: Settings, packed_cache: bool, many_turns: bool, **options: Any
+    source: Source, settings: Settings, packed_cache: bool, has_images: bool, **options: Any
 ) -> tuple[Chat, dict[str, Any]]:
-    """`options` are those of `from_pretrained`."""
+    """`options` are those of `from_pretrained`. Whatever can be refused is, before any weight is downloaded."""
     # The libraries' advice is for programmers.
     warnings.simplefilter("ignore", FutureWarning)
     transformers.logging.set_verbosity_error()
     if not err.is_terminal:
         transformers.logging.disable_progress_bar()
-    name, template = source.name, Template(read_tokenizer(source.tokenizer))
+    name, tokenizer = source.name, read_tokenizer(source.tokenizer)
+    processor, why_blind = _read_processor(source)
+    if has_images and why_blind:
+        raise ArgumentError(why_blind)
+    template = Template(tokenizer, processor)
+    require_room(source.weights, options["device"], options["layout"])
+    source.weights.download()
 
     start = time.perf_counter()
     model, loading = bitfold.from_pretrained(**source.arguments, output_loading_info=True, **options)
@@ -46,8 +54,7 @@ def open_chat(
         "load_seconds": time.perf_counter() - start,
         "cast": cast.to_json() if (cast := source.weights.cast_report()) else None,
     }
-    keep = many_turns and bool(template.tokenizer.chat_template)
-    chat = Chat(model, template, settings, Generator(model, packed_cache, keep))
+    chat = Chat(model, template, settings, Generator(model, packed_cache, options["exact"]), why_blind)
 
     if cast:
         note(f"{cast.describe()} Sizes are those after the cast.")
@@ -61,6 +68,22 @@ def open_chat(
     if caveat := chat.thinking_caveat():
         note(caveat)
     return chat, facts
+
+
+def _read_processor(source: Source) -> tuple[Any, str | None]:
+    """A vision model's processor, or the reason that there is none. Text needs none, so that is no error yet."""
+    blind = f"{source.name} is not a vision model, so it cannot be shown an image."
+    having = [each for each in (source.tokenizer, source.weights) if any("processor" in name for name in each.files)]
+    if not having:
+        return None, blind
+    try:
+        with having[0].readable_folder() as folder:
+            processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # each processor raises its own kinds
+        missing = "torchvision" in str(error).lower()
+        cause = "it needs torchvision. Run `pip install torchvision`" if missing else cause_of(error)
+        return None, f"{source.name} cannot be shown an image, as its processor does not load: {cause}."
+    return (processor, None) if getattr(processor, "image_processor", None) else (None, blind)
 
 
 def _compact_is_slow() -> bool:

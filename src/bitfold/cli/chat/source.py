@@ -32,7 +32,6 @@ def find(name: str, revision: str | None, dtype: object) -> Source:
     weights.require_bf16()
     if weights.config is None:
         raise CheckpointError(f"{weights.name} has no config.json, which says what model to build. Add one.")
-    weights.download()
     if not adapter:
         return Source(weights.name, weights, weights, {"name_or_path": weights})
     arguments = {"name_or_path": name, "revision": revision} | ({"dtype": "bfloat16"} if dtype else {})
