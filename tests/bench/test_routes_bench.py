@@ -1,6 +1,5 @@
 """The planner's choices and predictions for cards that are not present."""
 
-import json
 import math
 
 import pytest
@@ -8,9 +7,9 @@ import pytest
 from bitfold import formats
 from bitfold._core import abi
 from bitfold.bench import routes
-from bitfold.cli.app import invoke
-from bitfold.errors import ArgumentError, BitfoldError
+from bitfold.errors import ArgumentError
 from bitfold.reports.fit import gpus
+from support.checkpoints import cli
 
 MATRIX = abi.Matrix(None, 0, 4096, 12288, 0, abi.LAYOUT_COMPACT, 0, 384)
 
@@ -90,18 +89,17 @@ def test_every_listed_card_has_a_plan():
         assert all(0.2 < row["predicted_speedup"] < 1.6 for row in found), card.name
 
 
-def test_the_command_names_its_figures_as_predictions(capsys):
-    assert invoke(["bench", "routes", "--gpu", "rtx4090", "--tokens", "512"]) == 0
-    said = " ".join(capsys.readouterr().out.split())
-    assert "GeForce RTX 4090" in said and "a prediction" in said
-    assert invoke(["bench", "routes", "--gpu", "A100 40GB", "--tokens", "512", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["rows"] == rows("a100-40gb", [512]) != rows("a100", [512])
+def test_the_command_names_its_figures_as_predictions():
+    result = cli("bench", "routes", "--gpu", "rtx4090", "--tokens", "512")
+    said = " ".join(result.out.split())
+    assert result.status == 0 and "GeForce RTX 4090" in said and "a prediction" in said
+    found = cli("bench", "routes", "--gpu", "A100 40GB", "--tokens", "512", "--json").json()
+    assert found["rows"] == rows("a100-40gb", [512]) != rows("a100", [512])
 
 
 @pytest.mark.parametrize(("card", "cause"), [("rtx4091", "RTX 4090"), ("20GB", "no rates"), ("cpu", "no rates")])
 def test_a_card_without_rates_is_refused(card, cause):
-    with pytest.raises(BitfoldError, match=cause):
-        invoke(["bench", "routes", "--gpu", card])
+    cli("bench", "routes", "--gpu", card).refused(cause)
 
 
 def test_a_prediction_needs_a_route_that_the_card_and_pack_have():

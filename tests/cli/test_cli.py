@@ -16,10 +16,13 @@ from support.checkpoints import cli, write_model
 def test_help_and_file_commands_import_no_torch(tmp_path):
     code = f"""
 import sys
-from bitfold.cli.app import invoke
+from bitfold.cli import main
 commands = [["--help"], ["--version"], ["pack", "source", "packed"], ["verify", "packed"], ["unpack", "packed", "back"]]
 for arguments in commands + [[name, "--help"] for name in {COMMANDS}]:
-    assert invoke(arguments) == 0, arguments
+    try:
+        main(arguments)
+    except SystemExit as done:
+        assert done.code == 0, arguments
 assert not {{"torch", "transformers"}} & sys.modules.keys()
 """
     write_model(tmp_path / "source")

@@ -35,7 +35,8 @@ print(bitfold.__file__, bitfold._core.abi.library_path(), sep="\\n")
 def test_the_manifest_has_the_packages_version_and_replaces_nothing_of_the_users():
     project = tomllib.loads((ROOT / "comfyui/pyproject.toml").read_text())["project"]
     assert project["version"] == bitfold.__version__
-    assert project["dependencies"] == (ROOT / "comfyui/requirements.txt").read_text().split() == ["xxhash>=3.4"]
+    needs = ["platformdirs>=4.0", "xxhash>=3.4"]
+    assert project["dependencies"] == (ROOT / "comfyui/requirements.txt").read_text().split() == needs
 
 
 @pytest.mark.slow

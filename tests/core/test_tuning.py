@@ -1,6 +1,5 @@
 """`bitfold tune`: its file, and how products follow it. A GPU is described to the planner, and need not be present."""
 
-import json
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -11,10 +10,10 @@ import bitfold
 from bitfold._core import abi
 from bitfold._core.routes import planning, tuning
 from bitfold.bench import kernels, timing, tune
-from bitfold.cli.app import invoke
 from bitfold.errors import BitfoldError
 from bitfold.reports.doctor import checks
 from bitfold.tensor import linear, pack
+from support.checkpoints import cli
 
 RTX4090 = abi.DeviceInfo(b"NVIDIA GeForce RTX 4090", 89, 128, 99 << 10, 1, 24 << 30, 1008 * 10**9)
 GPU = tuning.identity(RTX4090)
@@ -144,8 +143,7 @@ def test_the_default_folder_is_the_users_cache(monkeypatch, tmp_path):
 
 
 def test_tuning_needs_a_gpu(folder):
-    with pytest.raises(BitfoldError, match="GPU"):
-        invoke(["tune", "--device", "cpu"])
+    cli("tune", "--device", "cpu").refused("GPU")
     assert not folder.exists()
 
 
@@ -155,7 +153,7 @@ def test_a_folder_that_cannot_be_written_is_found_before_the_timing(folder):
         tune.run(torch.device("cuda", 0))
 
 
-def test_each_time_is_saved_under_its_own_route(route, monkeypatch, capsys):
+def test_each_time_is_saved_under_its_own_route(route, monkeypatch):
     """The products run on the CPU, under a clock that makes unpacking `fast` win from 1,024 tokens."""
 
     def clock(calls, settling, seconds):
@@ -170,8 +168,7 @@ def test_each_time_is_saved_under_its_own_route(route, monkeypatch, capsys):
     monkeypatch.setattr(timing, "sustained", clock)
     with monkeypatch.context() as host:
         host.setattr(abi, "plan_product", lambda *question: abi.Plan(abi.ROUTE_CPU))
-        assert invoke(["tune", "--device", "cpu", "--json"]) == 0
-    rows = json.loads(capsys.readouterr().out)["rows"]
+        rows = cli("tune", "--device", "cpu", "--json").json()["rows"]
     unpacked = [(row["layout"], row["tokens"]) for row in rows if row["faster"] == "unpack"]
     assert unpacked == [("fast", tokens) for tokens in tune.TOKENS if tokens >= 1024]
     assert [route(768, "fast"), route(1024, "fast"), route(8192)] == ["mma", "unpack", "mma"]

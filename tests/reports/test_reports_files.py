@@ -22,7 +22,9 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path):
         assert bool(notes) == (encoding == "cp1252")
     with zipfile.ZipFile(tmp_path / "text.zip", "w") as archive:
         archive.writestr("text", TEXT)
-    assert texts.read(tmp_path / "text.zip", 4, []) == "Caf"
+    assert texts.read(tmp_path / "text.zip", 8, []) == "Café au"
+    path.write_text("Tea café", "utf-8")
+    assert texts.read(path, 8, []) == "Tea "  # not in the middle of a character
     path.write_bytes(bytes(range(256)))
     with pytest.raises(bitfold.BitfoldError, match="binary"):
         texts.read(path, 1000, [])
@@ -33,7 +35,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path):
     [
         ("q.jsonl", '\ufeff{"question": "One, two?", "choices": [1, 2], "answer": 1}\r\n\r\n'),
         ("q.json", '[\n{"Question": "One, two?",\n"choices": ["1", "2"], "answer": "b"}]'),
-        ("q.csv", '"One, two?",1,2,B\n'),
+        ("q.csv", '"question","A","B","answer"\n"One, two?",1,2,B\n'),
         ("q.csv", "My quiz\n\nanswer;question;B;A;C;subject\nB;One, two?;2;1;;sums\n;;;\n"),
     ],
 )
@@ -43,15 +45,15 @@ def test_question_files(tmp_path, name, content):
 
 
 def test_a_bad_question_is_named(tmp_path):
-    (tmp_path / "q.csv").write_text("Why?,a,b,A\nHow?,a,b,C\n")
-    with pytest.raises(bitfold.BitfoldError, match="line 2 has the answer 'C'"):
+    (tmp_path / "q.csv").write_text("question,A,B,answer\nWhy?,a,b,A\nHow?,a,b,C\n")
+    with pytest.raises(bitfold.BitfoldError, match="line 3 has the answer 'C'"):
         questions.read(tmp_path / "q.csv", [])
 
 
 def test_archives(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "Archive.ZIP", "w") as archive:
         for name in ("__MACOSX/a/._q.csv", "a/", "a/.DS_Store", "a/Thumbs.db", "a/q.csv"):
-            archive.writestr(name, "Why?,a,b,B" if name == "a/q.csv" else "")
+            archive.writestr(name, "question,A,B,answer\nWhy?,a,b,B" if name == "a/q.csv" else "")
     assert questions.read(path, []) == [{"question": "Why?", "choices": ["a", "b"], "answer": 1}]
     for suffix, library in {"gz": gzip, "bz2": bz2, "xz": lzma}.items():
         (path := tmp_path / f"text.{suffix}").write_bytes(data := library.compress(TEXT.encode()))
@@ -79,21 +81,14 @@ def read(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "noted"),
     [
-        ("0,Why?,x,y,z,C", "no header"),
-        (",0,1,2,3,4\n0,Why?,x,y,z,C", "no header"),
-        ("Quiz\nWhy?,x,y,z,,(c)", "title"),
+        ("Quiz\n\nquestion,A,B,C,D,answer,\nWhy?,x,y,z,,c,", None),
         ("n,question,A,B,C,answer\n7,Why?,x,y,z,C", "'n'"),
-        (",Question,Option C,Option A,Option B,Correct answer\n0,Why?,z,x,y,C", None),
-        ("question\toption_1\toption_2\toption_3\tanswer\nWhy?\tx\ty\tz\t3", "from 1"),
+        (",Question,C,A,B, Answer\n0,Why?,z,x,y,C", None),
+        ("question\tA\tB\tC\tanswer\nWhy?\tx\ty\tz\t3", "from 1"),
         ("question,A,B,C,answer\nWhy?,x,y,z,z\n\ufeffquestion,A,B,C,answer", "own text"),
-        ("question,choices,answer\nWhy?,['x' 'y' 'z'],2", "could be numbers from 1"),
+        ("question,A,B,C,answer\nWhy?,x,y,z,2", "could be numbers from 1"),
         ('question,choices,answer\nWhy?,"[""x"", ""y"", ""z""]",C', None),
-        ('{"data": [{"question": "Why?", "options": {"B": "y", "A": "x", "C": "z"}, "answer": "C"}]}', None),
-        ('{"question": "Why?", "choices": {"text": ["x", "y", "z"], "label": [1, 2, 3]}, "answerKey": "3"}', "from 1"),
-        ('{"question": "Why?", "A": "x", "B": "y", "C": "z", "D": null, "answer": "C", "passage": "So."}', "context"),
-        ('{"question": {"7": "Why?"}, "choices": {"7": ["x", "y", "z"]}, "answer": {"7": "C"}}', None),
-        ('{"question": ["Why?"], "choices": [["x", "y", "z"]], "answer": ["C"]}', None),
-        ("[Quiz]\ninput,A,B,C,target\nWhy?,x,y,z,C", "title"),
+        ('{"question": "Why?", "A": "x", "B": "y", "C": "z", "D": null, "answer": "C", "passage": "So."}', "'passage'"),
     ],
 )
 def test_questions_are_read_as_meant(tmp_path, content, noted):
@@ -108,7 +103,7 @@ def test_a_cell_of_json_is_read_as_json(tmp_path):
 
 
 def test_ten_choices_keep_their_order(tmp_path):
-    header = ",".join(f"option_{number}" for number in range(1, 11))
+    header = ",".join("ABCDEFGHIJ")
     (found,), _ = read(tmp_path, f"question,{header},answer\nWhy?,{','.join('qrstuvwxyz')},B")
     assert found["choices"] == list("qrstuvwxyz")
 
@@ -116,15 +111,19 @@ def test_ten_choices_keep_their_order(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("algebra,Why?,x,y,z,A", "line 1 seems to have its question after"),
-        ("Why?,x,y,A\nIf so, why?,x,y,A", "line 2 seems to have its question after"),
-        ('Why?,x,y,A\n"How?,x,y,A\nWho?,x,y,B\n', "line 2 has a stray or unclosed quote"),
+        ("Why?,x,y,z,C", "no header"),
+        ("input,A,B,C,target\nWhy?,x,y,z,C", "no header"),
+        ("question,A,B,answer,\nIf so, why?,x,y,A", "line 2 has more cells"),
+        ('question,A,B,answer\n"How?,x,y,A\nWho?,x,y,B\n', "line 2 has a stray or unclosed quote"),
+        ("question,choices,answer\nWhy?,['x' 'y' 'z'],2", "not a JSON list"),
+        ('{"question": ["Why?"], "choices": [["x", "y", "z"]], "answer": ["C"]}', "no question as text"),
+        ('{"question": "Why?", "choices": {"text": ["x", "y"], "label": [1, 2]}, "answer": "2"}', "2 to 26 choices"),
         ("question,A,B,A,answer\nWhy?,x,y,z,A", "two columns named 'A'"),
         ("question,A,B,C,answer\nWhy?,x,,z,A", "line 2 has a choice that is empty"),
         ("question,A,B,C,answer\nWhy?,x,y,A", "line 2 has no answer"),
-        ("question,option1,option2,option3,answer\nWhy?,x,y,z,2", "give them as letters"),
+        ("question,option1,option2,option3,answer\nWhy?,x,y,z,2", "2 to 26 choices"),
         ("question,A,B,C,answer\n1 + 1?,1,2,3,2", "own text, so give them as letters"),
-        ("algebra,Pick the even one.,3,4,5,B", "second column is the longest"),
+        ("algebra,Pick the even one.,3,4,5,B", "no header"),
         ('{"test": [{}], "dev": [{}]}', "no question as text, in its fields 'test', 'dev'"),
         ("question,A,B,answer\nWhy?,2,1,2", "give them as letters"),
         ('{"question": "Why?", "choices": [{"text": "x"}, {"text": "y"}], "answer": 0}', "not text"),

@@ -97,3 +97,11 @@ def test_a_narrow_terminal_cuts_no_figure():
     console = Console(file=io.StringIO(), force_terminal=True, width=20)
     terminal.show({"kind": "cpu", "rows": [{"engine": "compact", "a": 123456789, "b": 987654321}]}, console)
     assert "compact  123,456,789  987,654,321" in console.file.getvalue()
+
+
+def test_without_matplotlib_a_page_keeps_its_tables(monkeypatch):
+    drawn = Page(html.page(kernels()))
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    bare = Page(html.page(kernels()))
+    assert {"svg", "table"} <= drawn.tags and "table" in bare.tags and "svg" not in bare.tags
+    assert "plots extra" in bare.text

@@ -28,10 +28,15 @@ def _stop(number: int, frame: object) -> NoReturn:
     raise _Stopped(signal.Signals(number))
 
 
-def _explain(error: BaseException) -> str:
+def _chain(error: BaseException) -> list[BaseException]:
     chain = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
+    return chain
+
+
+def _explain(error: BaseException) -> str:
+    chain = _chain(error)
     # Host libraries wrap what is raised inside their loaders.
     if ours := next((link for link in chain if isinstance(link, BitfoldError)), None):
         return str(ours)
@@ -52,13 +57,20 @@ def _is_closed_pipe(error: Exception) -> bool:
     return isinstance(error, BrokenPipeError)
 
 
-def _run(arguments: Sequence[str] | None) -> int:
-    from bitfold.cli.app import invoke
+def _run(arguments: Sequence[str] | None) -> int | str | None:
+    """Runs a command, and gives its exit status."""
+    from bitfold.cli.app import build
 
-    status = invoke(sys.argv[1:] if arguments is None else list(arguments))
-    if sys.stdout:
-        sys.stdout.flush()
-    return status
+    try:
+        build()(list(sys.argv[1:] if arguments is None else arguments) or ["--help"], prog_name="bitfold")
+    except SystemExit as done:
+        for cause in _chain(done):
+            if isinstance(cause, KeyboardInterrupt | BrokenPipeError):  # typer exits without a word after these
+                raise cause from None
+        if sys.stdout:
+            sys.stdout.flush()
+        return done.code
+    return 0
 
 
 def _use_utf8() -> None:

@@ -42,6 +42,7 @@ def build() -> typer.Typer:
     app = typer.Typer(
         callback=_options,
         add_completion=False,
+        pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
@@ -52,22 +53,3 @@ def build() -> typer.Typer:
         else:
             app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
     return app
-
-
-def invoke(arguments: list[str]) -> int:
-    """Runs a command and gives its exit status. Unlike typer's own runner, it lets Ctrl-C and a closed pipe through."""
-    command = typer.main.get_command(build())
-    try:
-        with command.make_context("bitfold", arguments or ["--help"]) as context:
-            command.invoke(context)
-    except typer.Exit as done:
-        return done.exit_code
-    except typer.Abort:
-        raise KeyboardInterrupt from None
-    except Exception as error:
-        # A usage error. Its class moved from click into typer, which does not export it.
-        if not (hasattr(error, "show") and hasattr(error, "exit_code")):
-            raise
-        error.show()
-        return int(error.exit_code)
-    return 0

@@ -11,6 +11,7 @@ from pathlib import Path
 import xxhash
 
 import bitfold
+from bitfold import _atomic
 from bitfold._core import abi
 from bitfold.errors import BitfoldError
 
@@ -51,8 +52,11 @@ def fused_route(info: abi.DeviceInfo) -> int:
 
 
 def folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("BITFOLD_TUNING") or Path(caches, "bitfold", "tuning"))
+    if chosen := os.environ.get("BITFOLD_TUNING"):
+        return Path(chosen)
+    import platformdirs  # only a GPU's products need it
+
+    return platformdirs.user_cache_path("bitfold", appauthor=False) / "tuning"
 
 
 def path(gpu: str) -> Path:
@@ -67,12 +71,7 @@ def save(tuning: Tuning) -> Path:
     """A reader sees the old file or the new one, never a part."""
     target, fields = path(tuning.gpu), asdict(tuning)
     target.parent.mkdir(parents=True, exist_ok=True)
-    staged = target.with_suffix(f".{os.getpid()}.partial")
-    try:
-        staged.write_text(json.dumps({"checksum": _checksum(fields), "tuning": fields}, indent=1))
-        staged.replace(target)
-    finally:
-        staged.unlink(missing_ok=True)
+    _atomic.write_text(target, json.dumps({"checksum": _checksum(fields), "tuning": fields}, indent=1))
     return target
 
 

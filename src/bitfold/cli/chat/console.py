@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import platformdirs
 from prompt_toolkit import PromptSession
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
@@ -64,8 +65,8 @@ def _tab(event: KeyPressEvent) -> None:
 
 
 def _history() -> History:
-    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    if not (name := os.environ.get("BITFOLD_HISTORY", f"{state}/bitfold/history")):
+    default = platformdirs.user_state_path("bitfold", appauthor=False) / "history"
+    if not (name := os.environ.get("BITFOLD_HISTORY", str(default))):
         return InMemoryHistory()
     path = Path(os.path.expanduser(name))
     try:

@@ -1,7 +1,6 @@
 """The text that perplexity is measured on."""
 
 import bz2
-import codecs
 import gzip
 import lzma
 import os
@@ -13,8 +12,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from bitfold.reports.errors import ReportError
+from bitfold.text import decode
 
-_BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # What Finder and Explorer add to an archive.
 _LITTER = re.compile(r"(^|/)(__MACOSX/|\._|\.DS_Store$|Thumbs\.db$|desktop\.ini$)", re.IGNORECASE)
@@ -36,7 +35,7 @@ def python_reference() -> tuple[str, str]:
 
 
 def read(file: str | os.PathLike[str], most_bytes: int, notes: list[str]) -> str:
-    """The start of a text file, which may be compressed or a zip's only file. `notes` is told of a guess."""
+    """The start of a text file, which may be compressed or a zip's only file. `notes` is told of a code page."""
     path = Path(os.path.expanduser(file))
     try:
         data = _head(path, most_bytes)
@@ -49,19 +48,16 @@ def read(file: str | os.PathLike[str], most_bytes: int, notes: list[str]) -> str
             f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Give a text file."
         ) from error
 
-    encoding = next((name for mark, name in _BOMS.items() if data.startswith(mark)), "utf-8-sig")
-    try:
-        # The cut may fall inside a character.
-        text = codecs.getincrementaldecoder(encoding)().decode(data, final=len(data) < most_bytes)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-        notes.append(f"{path} is not UTF-8, and was read as Windows-1252.")
+    text = decode(data)
+    if text is None or "\0" in text:
+        raise ReportError(
+            f"{path} holds binary data, or text in an unknown encoding. Extract an archive, or save a document as text "
+            "or CSV, in UTF-8."
+        )
     if fault := next((fault for start, fault in _NOT_TEXT.items() if text.startswith(start)), None):
         raise ReportError(f"{path} {fault}.")
-    if "\0" in text:
-        raise ReportError(
-            f"{path} holds binary data, not text. Extract an archive, or save a document as text or CSV, in UTF-8."
-        )
+    if len(text) == len(data) and not text.isascii():
+        notes.append(f"{path} is not UTF-8, and was read as Windows-1252.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -78,8 +74,11 @@ def _head(path: Path, count: int) -> bytes:
 
 
 def _up_to(file: IO[bytes], count: int) -> bytes:
-    """`read(count)` would set aside all `count` bytes first."""
+    """At most `count` bytes, cut between characters. `read(count)` would set aside all `count` bytes first."""
     data = bytearray()
     while chunk := file.read(min(count - len(data), 1 << 24)):
         data += chunk
+    if len(data) == count:
+        # A byte under 128 ends a character in UTF-8, and four bytes end a code unit in UTF-16 and UTF-32.
+        del data[next((end for end in range(count - count % 4, 0, -4) if data[end - 1] < 128), count) :]
     return bytes(data)

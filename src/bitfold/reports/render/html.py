@@ -3,10 +3,12 @@
 import os
 from collections.abc import Mapping
 from html import escape
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import bitfold
+from bitfold import _atomic
 from bitfold.reports import render
 from bitfold.reports.errors import ReportError
 from bitfold.reports.render.blocks import Block, Table
@@ -62,15 +64,10 @@ def write(result: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Writes the page whole or not at all. It replaces an earlier page, and no other kind of file."""
     target = check(path)
     text = page(result)
-    partial = target.with_name(f".{target.name[:56]}.{os.getpid()}.partial")
     try:
-        with open(partial, "x", encoding="utf-8") as file:
-            file.write(text)
-        partial.replace(target)
+        _atomic.write_text(target, text)
     except OSError as error:
         raise ReportError(f"Cannot write {target}: {error.strerror}. Make room, or choose another path.") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _replaceable(path: Path) -> bool:
@@ -87,6 +84,8 @@ def _block(block: Block) -> str:
         return f"<p>{_text(block)}</p>"
     if isinstance(block, Table):
         return _table(block)
+    if not find_spec("matplotlib"):
+        return f"<p>{_text(block.title)}: to draw this plot, install Bitfold's plots extra, or matplotlib.</p>"
     from bitfold.reports.render import plots
 
     return f'<figure class="scroll" role="img" aria-label="{_text(block.title)}">{plots.svg(block)}</figure>'
