@@ -111,6 +111,7 @@ def test_ten_choices_keep_their_order(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
+        ("\n", "holds no questions"),
         ("Why?,x,y,z,C", "no header"),
         ("input,A,B,C,target\nWhy?,x,y,z,C", "no header"),
         ("question,A,B,answer,\nIf so, why?,x,y,A", "line 2 has more cells"),

@@ -14,7 +14,8 @@ from typing import Any
 from bitfold.reports.errors import ReportError
 from bitfold.reports.evaluate import texts
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_SHEETS, _JSON = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
+SUFFIXES = (*_JSON, *_SHEETS)
 LETTERS = string.ascii_uppercase
 
 _FORM = 'Each needs a "question", its "choices" as a list or in fields A, B and so on, and the "answer" as a letter.'
@@ -38,7 +39,8 @@ class _Question:
 def read(path: Path, notes: list[str]) -> list[dict[str, Any]]:
     """Questions as {"question": str, "choices": [str], "answer": index}. `notes` is told of anything assumed."""
     text = texts.read(path, 1 << 40, notes).replace("\ufeff", "")  # Files that were joined have several.
-    is_json = path.suffix.lower() not in (".csv", ".tsv") and text.lstrip().startswith(("{", "["))
+    suffix = path.suffix.lower()
+    is_json = suffix in _JSON or (suffix not in _SHEETS and text.lstrip().startswith(("{", "[")))
     try:
         found = [_question(*record) for record in (_json_records if is_json else _csv_records)(text)]
         way, answers = _answers(found)
@@ -71,7 +73,9 @@ def _csv_records(text: str) -> Records:
         for delimiter in ",;\t|":
             if {"question", "answer"} <= {_key(cell.strip().strip('"')) for cell in line.split(delimiter)}:
                 return _rows(lines, start, delimiter)
-    raise ValueError("it has no header, such as question,A,B,C,D,answer")
+    if text.strip():
+        raise ValueError("it has no header, such as question,A,B,C,D,answer")
+    return iter(())
 
 
 def _rows(lines: list[str], start: int, delimiter: str) -> Records:
