@@ -56,7 +56,7 @@ struct PackMemory {
   // Takes one or more of the patches that lie before `end` and are less than `limit`, and returns how many. The first
   // is such a patch. Calls use(patch, whether it is this lane's) for at least those that are.
   template <class Use>
-  BITFOLD_HD static u32 deal_patches(Address at, Address /* end */, u32 /* limit */, u32 lane, Use&& use) {
+  BITFOLD_HD static u32 distribute_patches(Address at, Address /* end */, u32 /* limit */, u32 lane, Use&& use) {
     use(word(at), byte(at + 1) == lane);
     return 1;
   }
@@ -109,8 +109,8 @@ BITFOLD_HD void read_raw_step(const u32* side, int step, u32 lane, u32 (&words)[
   for (int i = 0; i < kWords; i++) words[i] = (side + (step * kLanes + lane) * kWords)[i];
 }
 
-// What only unusual tiles need. Kernels pass a type that finds these only when asked.
-struct RareParts {
+// The data that only the slow path reads: raw sides and column shifts. Kernels pass types that load it lazily.
+struct SlowPathFromPack {
   const u32* side;
   const u8* shifts;  // of the tile's first column; unused without kColumnShifts
 
@@ -122,9 +122,9 @@ struct RareParts {
   BITFOLD_HD const u8* column_shifts() const { return shifts; }
 };
 
-// Stands in for those parts where a tile is ordinary, and leaves out the code that uses them. Kernels have a loop for
-// each: merely jumping over that code costs `compact` several percent.
-struct Ordinary {};
+// Passed instead for an ordinary tile, so that the slow path is not compiled in. Kernels have a loop for each path,
+// because even branching over the slow one costs `compact` several percent.
+struct FastPath {};
 
 template <int kLayout, class Memory>
 class TileDecoder {
@@ -165,29 +165,30 @@ class TileDecoder {
   }
 
   // Steps must come in order.
-  template <class Rare>
-  BITFOLD_HD void decode(int step, const LanePlane& plane, const Rare& rare, u32 (&pairs)[kPairs]) {
+  template <class SlowPath>
+  BITFOLD_HD void decode(int step, const LanePlane& plane, const SlowPath& slow_path, u32 (&pairs)[kPairs]) {
     if constexpr (kCompact) {
-      decode_exponents(step, rare, pairs, [](int) {});
+      decode_exponents(step, slow_path, pairs, [](int) {});
       BITFOLD_UNROLL
       for (int p = 0; p < kPairs; p++) pairs[p] = join(plane, pairs[p], p);
     } else {
       end_step(plane, pairs);
-      mend(step, rare, pairs);
+      apply_corrections(step, slow_path, pairs);
     }
   }
 
   // The two halves of decoding `compact`. Each of four rounds of look-ups depends on the one before, so
   // meanwhile(round) is called while it is under way.
-  template <class Rare, class Meanwhile>
-  BITFOLD_HD void decode_exponents(int step, const Rare& rare, u32 (&exponents)[kPairs], Meanwhile&& meanwhile) {
+  template <class SlowPath, class Meanwhile>
+  BITFOLD_HD void decode_exponents(int step, const SlowPath& slow_path, u32 (&exponents)[kPairs],
+                                   Meanwhile&& meanwhile) {
     BITFOLD_UNROLL
     for (int round = 0; round < kRounds; round++) {
       look_up(round, exponents);
       meanwhile(round);
     }
     end_look_ups(exponents);
-    mend(step, rare, exponents);
+    apply_corrections(step, slow_path, exponents);
   }
 
   // An ordinary tile's step in pieces, for other work to go between: each round, its end, and its patches. Only the
@@ -225,7 +226,7 @@ class TileDecoder {
 
  private:
   static constexpr int kFewPatches = 20;
-  static constexpr int kIdleBit = 384;  // chains with nothing to read wander at most ten words from here
+  static constexpr int kIdleBit = 384;  // a chain with nothing to decode reads within ten words of this bit
 
   BITFOLD_HD static u32 of_pair(u32 word, int pair) { return pair % 2 ? rotate_left(word, 8) : word; }
   BITFOLD_HD static u32 of_quad(u32 word, int quad) { return quad % 2 ? rotate_left(word, 4) : word; }
@@ -238,21 +239,21 @@ class TileDecoder {
   }
 
   // Every branch from here on is the same for the whole warp.
-  BITFOLD_HD void mend(int step, Ordinary, u32 (&pairs)[kPairs]) { apply_patches(step, pairs); }
+  BITFOLD_HD void apply_corrections(int step, FastPath, u32 (&pairs)[kPairs]) { apply_patches(step, pairs); }
 
-  template <class Rare>
-  BITFOLD_HD void mend(int step, const Rare& rare, u32 (&pairs)[kPairs]) {
+  template <class SlowPath>
+  BITFOLD_HD void apply_corrections(int step, const SlowPath& slow_path, u32 (&pairs)[kPairs]) {
     const u32 next_step = u32(step + 1) << 27;
-    override_exponents(step, rare, pairs);
+    override_exponents(step, slow_path, pairs);
     if (patch_ < next_step) {
-      apply_next_patch(pairs);  // most often the only one, and then cheaper than dealing
+      apply_next_patch(pairs);  // most often the only one, and then cheaper than a warp vote
       while (patch_ < next_step) {
-        patch_at_ += 4 * Memory::deal_patches(patch_at_, patches_end_, next_step, lane_,
-                                              [&](u32 patch, bool mine) { apply_patch(patch, mine, pairs); });
+        patch_at_ += 4 * Memory::distribute_patches(patch_at_, patches_end_, next_step, lane_,
+                                                    [&](u32 patch, bool mine) { apply_patch(patch, mine, pairs); });
         read_patch();
       }
     }
-    if (flags_ & kColumnShifts && step < steps_) shift_columns(rare.column_shifts() + step * kStepCols, pairs);
+    if (flags_ & kColumnShifts && step < steps_) shift_columns(slow_path.column_shifts() + step * kStepCols, pairs);
   }
 
   BITFOLD_HD void read_patch() { patch_ = patch_at_ < patches_end_ ? Memory::word(patch_at_) : ~0u; }
@@ -276,11 +277,11 @@ class TileDecoder {
   }
 
   // Pairs are changed, never replaced: that would make the compiler copy them in every step.
-  template <class Rare>
-  BITFOLD_HD void override_exponents(int step, const Rare& rare, u32 (&pairs)[kPairs]) const {
+  template <class SlowPath>
+  BITFOLD_HD void override_exponents(int step, const SlowPath& slow_path, u32 (&pairs)[kPairs]) const {
     if (raw_ || step >= steps_) {
       u32 words[raw_side_words(kLayout, 1) / kLanes] = {};
-      if (step < steps_) rare.read_raw(step, steps_, lane_, words);
+      if (step < steps_) slow_path.read_raw(step, steps_, lane_, words);
       BITFOLD_UNROLL
       for (int p = 0; p < kPairs; p++) {
         if constexpr (kCompact) {

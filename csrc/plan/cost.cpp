@@ -12,7 +12,7 @@ namespace {
 
 using namespace measured;
 
-// A maximum that also feels the runners-up, as a pipeline does.
+// The 8-norm: a pipeline's stages overlap imperfectly, so the faster ones still add some time.
 double soft_maximum(double a, double b, double c) {
   const auto eighth = [](double x) { return x * x * x * x * x * x * x * x; };
   return std::sqrt(std::sqrt(std::sqrt(eighth(a) + eighth(b) + eighth(c))));

@@ -65,7 +65,7 @@ class DenseJobs {
   BITFOLD_HD u32 block() const { return thread_block_ >> multicast(); }
   BITFOLD_HD u32 rank() const { return thread_block_ & multicast(); }
   BITFOLD_HD Portion portion() const {
-    return job_step() > 1 ? schedule().dealt_portion(block(), schedule().jobs) : schedule().portion(block());
+    return job_step() > 1 ? schedule().round_robin_portion(block(), schedule().jobs) : schedule().portion(block());
   }
 
   BITFOLD_HD Job operator[](u32 job) const {

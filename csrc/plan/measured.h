@@ -1,5 +1,12 @@
-// The cost model's constants, in microseconds. They are fitted to timings of every block shape on Hopper, so as to pick
-// the fastest; see docs/internals/kernels.md. Other GPUs borrow them, with their own bandwidth and size.
+// The cost model's constants: times in microseconds, and factors. cost.cpp has the formulas.
+//
+// They are fitted to timings of every block shape, to lose the least time by the planner's choice rather than to
+// predict times. The wgmma blocks of 64 tokens and more are fitted to an H100, and the rest to an H100 and an H200. The
+// mma blocks of 128 and 256 tokens are estimates from an H100's timings. Other GPUs borrow all of them, with their own
+// bandwidth and multiprocessor count. To refit some or all:
+//
+//   python benchmarks/planner/measure.py > mine.jsonl
+//   python benchmarks/planner/fit.py mine.jsonl --only 'WGMMA, 256'
 #pragma once
 
 #include "bitfold.h"
@@ -37,20 +44,21 @@ constexpr Kernel kKernels[] = {
 // clang-format on
 
 // Added to a unit.
-constexpr double kEachTeam = 0.00150;
-constexpr double kMmaXRow = 0.00833;
-constexpr double kFewStages = 0.289;  // a share of it, over the stages squared
+constexpr double kEachTeam = 0.00150;  // for each team
+constexpr double kMmaXRow = 0.00833;   // for each token that each team loads with cp.async
+constexpr double kFewStages = 0.289;   // a short pipeline stalls: the time is scaled by 1 + this / stages^2
 
-constexpr double kOverPeakBandwidth = 0.838;
-constexpr double kScatteredReads = 0.102;     // added to that, over the teams: their tiles lie end to end
-constexpr double kBlockKilobyte = 0.000919;   // through one multiprocessor's port
-constexpr double kSharedKilobyte = 8.41e-05;  // the same, for each block that competes for L2
-constexpr double kMulticastShare = 0.475;     // of x's bytes, that count for a block with multicast
+// Memory traffic.
+constexpr double kOverPeakBandwidth = 0.838;  // scales the time to read the weights at peak bandwidth
+constexpr double kScatteredReads = 0.102;     // this / teams is added to that factor: more teams read longer runs
+constexpr double kBlockKilobyte = 0.000919;   // for each kB that one thread block reads
+constexpr double kSharedKilobyte = 8.41e-05;  // added to that for each block that competes for L2
+constexpr double kMulticastShare = 0.475;     // the fraction of x that a block pays for with multicast
 
-// What does not overlap.
+// The prologue, and the parts of a unit and of the traffic that the pipeline does not hide.
 constexpr double kMulticastStart = 0.269;
 constexpr double kStart = 0.0840;
-constexpr double kFewWarps = 1.55;  // over the warps on a scheduler
+constexpr double kFewWarps = 1.55;  // divided by the warps on a scheduler
 constexpr double kCompactStart = 0.266;
 constexpr double kExposedUnits = 0.668;
 constexpr double kExposedTraffic = 0.468;

@@ -40,7 +40,7 @@ void explore(Search& search, int route, Tokens sizes, Jobs kind) {
     const auto over = [&](u32 blocks, bool whole_jobs) {
       Schedule schedule(geometry.strips, geometry.tiles, u32(token_blocks), shape.row_warps, shape.teams, blocks,
                         whole_jobs, shape.multicast);
-      if (token_blocks > 1 && shape.block_tokens > kNarrowTokens && !schedule.splits()) schedule.deal_in_turn();
+      if (token_blocks > 1 && shape.block_tokens > kNarrowTokens && !schedule.splits()) schedule.assign_round_robin();
       return schedule;
     };
     const Schedule whole = over(search.blocks(), true);

@@ -16,11 +16,12 @@ struct Plan : bitfold_plan {
 Plan product(const bitfold_matrix& matrix, i64 tokens, bool x_aligned, const bitfold_options& options,
              const bitfold_device_info& device);
 
-// The same with the layer's next operation fused in. Has no route where that cannot run, or where apart is faster.
+// The same with the layer's next operation fused in. Has no route where that cannot run, or where two kernels are
+// faster.
 Plan with_epilogue(const bitfold_matrix& matrix, i64 tokens, int epilogue, const bitfold_options& options,
                    const bitfold_device_info& device);
 
-// The product whose start the one before it sends to L2. Has no matrix where that would not pay.
+// The next GEMM, whose first tiles are prefetched into L2. Has no matrix where that would not pay.
 struct Next {
   const bitfold_matrix* matrix;
   Plan plan;

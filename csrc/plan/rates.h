@@ -1,4 +1,4 @@
-// What a GPU can do at its peak. docs/guides/tuning.md gives the source of each figure.
+// What a GPU can do at its peak. rates.cpp gives the source of each figure.
 #pragma once
 
 #include "bitfold.h"

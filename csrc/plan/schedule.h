@@ -1,7 +1,7 @@
 // How a fused product is shared out among thread blocks. Compiles for host and device.
 //
 // A job is a block of rows times a block of tokens. It is a run of units, and a unit is one tile for each warp of the
-// thread block. Either whole jobs are dealt out in turn, or every block takes the same span of consecutive units
+// thread block. Either whole jobs are assigned round-robin, or every block takes the same span of consecutive units
 // (stream-K). A job may then be split: its parts go to the workspace in fp32 and a second kernel adds them in order.
 //
 // With multicast, a "block" here is a cluster of two thread blocks, which take neighbouring rows and share their x.
@@ -18,7 +18,7 @@ struct Portion {
 
 struct Schedule {
   u32 row_warps, teams;
-  u32 multicast;  // 1 or 0, which makes it the shift and the mask of a thread block's number
+  u32 multicast;  // 1 or 0, so that it serves as both shift and mask of blockIdx
   u32 row_blocks, jobs;
   u32 job_units, span;
   u32 job_step = 1;  // from one of a block's jobs to its next
@@ -54,9 +54,9 @@ struct Schedule {
   BITFOLD_HD u32 first_unit(u32 block) const { return block * span; }
 
   // Jobs that run at the same time are then neighbours, and find one another's x and weights in L2.
-  BITFOLD_HD void deal_in_turn() { job_step = blocks(); }
+  BITFOLD_HD void assign_round_robin() { job_step = blocks(); }
 
-  BITFOLD_HD Portion dealt_portion(u32 block, u32 job_count) const {
+  BITFOLD_HD Portion round_robin_portion(u32 block, u32 job_count) const {
     return {block, 0, block < job_count ? ceil_div(job_count - block, job_step) * job_units : 0};
   }
 
@@ -72,10 +72,10 @@ struct Schedule {
   BITFOLD_HD u32 place(u32 block, u32 job) const { return 2 * block + (job * job_units > first_unit(block)); }
 
   // The jobs that may be split: all of them where spans are short, else the one at each border between blocks.
-  BITFOLD_HD u32 suspects() const { return span < job_units ? jobs : blocks() - 1; }
-  BITFOLD_HD bool split_job(u32 suspect, u32& job) const {
-    job = span < job_units ? suspect : first_unit(suspect + 1) / job_units;
-    return span < job_units || first_unit(suspect + 1) % job_units != 0;
+  BITFOLD_HD u32 split_candidates() const { return span < job_units ? jobs : blocks() - 1; }
+  BITFOLD_HD bool split_job(u32 candidate, u32& job) const {
+    job = span < job_units ? candidate : first_unit(candidate + 1) / job_units;
+    return span < job_units || first_unit(candidate + 1) % job_units != 0;
   }
 };
 

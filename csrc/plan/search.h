@@ -43,7 +43,7 @@ class Search {
     int smaller = 0;
     for (const int block_tokens : {kTokens...}) {
       // Smaller blocks would decode the weights many times over, which only helps a small matrix to fill the GPU.
-      // Larger ones multiply nothing.
+      // Larger ones would only add padding.
       const i64 tokens = std::min<i64>(problem_.tokens, std::max({kTokens...}));
       const bool sensible = smaller < tokens &&
                             (block_tokens >= tokens || (block_tokens >= 64 && (block_tokens * 2 >= tokens || !plenty)));
@@ -97,7 +97,7 @@ class Search {
     const bool clusters_fit =
         schedule.job_units == 2 * schedule.span || schedule.blocks() * 5 <= u32(problem_.device.multiprocessors) * 4;
     if (route == BITFOLD_ROUTE_WGMMA && may_cluster && clusters_fit) schedule.form_clusters();
-    // Multicast rules a cluster's own sum out, and a second kernel is too dear for a small matrix.
+    // With multicast a cluster cannot reduce its own split-K, and a second kernel costs a small matrix too much.
     if (schedule.multicast && schedule.splits() && !is_plenty() && !(options_.flags & BITFOLD_MULTICAST)) return;
     const SharedLayout layout = deepest_layout(route, block_tokens, schedule);
     if (layout.stages == 0) return;

@@ -17,7 +17,9 @@ using SortedWgmmaTokens = std::integer_sequence<int, 8, 16, 32, 64, 128, 192>;
 constexpr int kStageCols = 2 * kStepCols;  // 128 bytes of each token: one row of the tensor cores' swizzle
 constexpr int kUnitStages = kTileCols / kStageCols;
 constexpr int kMostStages = 12;
-// Barriers come in pairs: one for each stage, then these, and last, on Hopper, a second one for each stage.
+// mbarriers come in pairs, full and then empty. There is a pair for each stage, one for the teams' sums, two for the
+// slots and last, on Hopper, a second pair for each stage. The constants are indexes of pairs.
+constexpr int kBarrierBytes = 8, kBarrierPairBytes = 2 * kBarrierBytes;
 constexpr int kTeamBarriers = kMostStages, kSlotBarriers = kTeamBarriers + 1, kExtraBarriers = kSlotBarriers + 2;
 static_assert(kMostStages <= kLanes, "one lane sets up each stage's barriers");
 constexpr int kProducerWarps = 4;        // a whole warpgroup, since registers are traded by warpgroup
@@ -32,9 +34,11 @@ BITFOLD_HD constexpr u32 table_bytes(int layout) {
   return layout == BITFOLD_LAYOUT_COMPACT ? kTableEntries * kLanes * 4 : 0;
 }
 
-// A slot has a strip's row bytes, 16 bytes of notes, a side with room for its misalignment and for reading ahead, and
-// then the tile's column shifts, if the pack has any. Hopper also keeps one step of a raw side there.
-constexpr u32 kSlotSide = 32;
+// A slot is a warp's buffer for one tile: the strip's row bytes, a tile descriptor, the side with room for its
+// misalignment and for reading ahead, and any column shifts. Hopper also keeps one step of a raw side there.
+constexpr u32 kTileDescriptorBytes = 16;
+constexpr u32 kSlotSide = kStripRows + kTileDescriptorBytes;
+static_assert(kSlotSide % 16 == 0, "asynchronous copies need a destination aligned to 16 bytes");
 BITFOLD_HD constexpr u32 slot_bytes(const bitfold_matrix& matrix) {
   const u32 least = raw_side_words(matrix.layout, 1);
   return kSlotSide + round_up<u32>(4 * (matrix.max_side < least ? least : matrix.max_side) + 12 + 8, 16) +
@@ -50,7 +54,7 @@ BITFOLD_HD constexpr bool is_wide(int route, int block_tokens) {
   return route == BITFOLD_ROUTE_MMA && block_tokens == kWideTokens;
 }
 
-// The most warps that decode, given the registers that their sums take.
+// The most warps that decode, given the registers that their accumulators take.
 BITFOLD_HD constexpr int most_warps(int route, int block_tokens) {
   if (route == BITFOLD_ROUTE_MMA) return block_tokens <= 16 ? 16 : block_tokens <= 64 ? 12 : 8;
   return block_tokens <= 96 ? 16 : block_tokens <= 192 ? 12 : 8;
@@ -92,10 +96,10 @@ struct SharedLayout {
     slots = table + table_bytes(matrix.layout);
     slot = slot_bytes(matrix);
     sums = slots + (wide ? 1 : 2) * warps * slot;
-    // A cluster pools its sums at the very end, on top of everything else.
+    // A cluster reduces its accumulators last, so they may overwrite every other buffer.
     const u32 pool = warps * warp_sums, teams_end = sums + (warps - schedule.row_warps) * warp_sums;
     barriers = schedule.cluster == 1 ? teams_end : pool > sums ? pool : sums;
-    routing = barriers + (kExtraBarriers + (route == BITFOLD_ROUTE_WGMMA ? kMostStages : 0)) * 16;
+    routing = barriers + (kExtraBarriers + (route == BITFOLD_ROUTE_WGMMA ? kMostStages : 0)) * kBarrierPairBytes;
     bytes = routing + (grouped ? 8 * kGroupedPairs + 16 : 0);
   }
 };

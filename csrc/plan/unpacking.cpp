@@ -1,5 +1,5 @@
 // When unpacking, and then a BLAS, beats a fused product. The fused kernels decode once for each block of tokens, so
-// they trail a BLAS by a share of its time; unpacking costs the same at any length.
+// they are slower than a BLAS by a fixed fraction; unpacking costs the same at any length.
 #include "plan/unpacking.h"
 
 #include <algorithm>
@@ -13,7 +13,8 @@ namespace {
 // Measured on an H100.
 constexpr double kBlasProduct = 3.6e-7;  // of a weight and a token, on one multiprocessor
 constexpr double kUnpackStart = 3, kUnpackOverPeak = 1.35;
-constexpr double kFlagsTrail = 0.4, kBulkyTrail = 0.7;  // the decoder's slower branches, paid for by the whole block
+constexpr double kFlagsSlowdown = 0.4,
+                 kBulkySlowdown = 0.7;  // the decoder's slower branches, paid for by the whole block
 constexpr double kMmaCompactTeraflops = 289, kMmaFastTeraflops = 326;  // on long inputs
 constexpr double kH100Multiprocessors = 132;
 
@@ -24,17 +25,17 @@ constexpr double kMmaFeed = 1024;
 constexpr double kProductStart = 3, kReadOverPeak = 1.1;
 
 double slow_branches(const Problem& problem) {
-  return kFlagsTrail * (problem.matrix.flags != 0) + kBulkyTrail * is_bulky(problem.matrix);
+  return kFlagsSlowdown * (problem.matrix.flags != 0) + kBulkySlowdown * is_bulky(problem.matrix);
 }
 
-double wgmma_behind(const Problem& problem) {
-  const double trail = is_compact(problem) ? 0.16 : 0.02;
+double wgmma_overhead(const Problem& problem) {
+  const double slowdown = is_compact(problem) ? 0.16 : 0.02;
   const double tokens_behind =
-      trail * problem.tokens + slow_branches(problem) * round_up<i64>(problem.tokens, kWgmmaBlockTokens);
+      slowdown * problem.tokens + slow_branches(problem) * round_up<i64>(problem.tokens, kWgmmaBlockTokens);
   return kBlasProduct * problem.weights * tokens_behind / problem.device.multiprocessors;
 }
 
-// Decoding and multiplying overlap in part, so their times add as the sides of a right triangle do. That gives a
+// Decoding and multiplying overlap in part, so their times add in quadrature. That gives a
 // multiprocessor's clocks to decode a weight from the route's rate on an H100.
 double decode_clocks(const Problem& problem, const Rates& rates) {
   const double teraflops = is_compact(problem) ? kMmaCompactTeraflops : kMmaFastTeraflops;
@@ -76,7 +77,7 @@ double route_time(const Problem& problem, int route) {
   const Rates rates = rates_of(problem.device);
   if (route == BITFOLD_ROUTE_UNPACK) return unpacking(problem, rates) + blas_time(problem);
   if (route == BITFOLD_ROUTE_WGMMA) {
-    return bounded(problem, multiplying(problem, rates) + wgmma_behind(problem), weight_bytes(problem));
+    return bounded(problem, multiplying(problem, rates) + wgmma_overhead(problem), weight_bytes(problem));
   }
   const double decoding =
       at_clock(problem, rates, decode_clocks(problem, rates) * ceil_div<i64>(problem.tokens, kMmaBlockTokens));
@@ -84,7 +85,7 @@ double route_time(const Problem& problem, int route) {
 }
 
 bool unpacking_pays(const Problem& problem, int route) {
-  if (route == BITFOLD_ROUTE_WGMMA) return wgmma_behind(problem) > unpacking(problem, kH100);
+  if (route == BITFOLD_ROUTE_WGMMA) return wgmma_overhead(problem) > unpacking(problem, kH100);
   return route_time(problem, route) > route_time(problem, BITFOLD_ROUTE_UNPACK);
 }
 

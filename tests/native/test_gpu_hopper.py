@@ -119,7 +119,7 @@ def test_prefetching_changes_nothing(layout):
     others = [packed(*each, layout)[1] for each in [("normal", 5027, 96), ("normal", 17, 4304), ("finite_bits", 3, 5)]]
     for tokens, other in itertools.product((1, 40, 200), others):
         x = inputs(tokens, 1040)
-        assert torch.equal(bits(product(matrix, x, None, before=other)), bits(product(matrix, x, None)))
+        assert torch.equal(bits(product(matrix, x, None, next_pack=other)), bits(product(matrix, x, None)))
 
 
 @pytest.mark.parametrize("block_tokens", [0, 8, 16, 32, 64, 128, 192])

@@ -45,14 +45,14 @@ def routes():
     return [abi.ROUTE_MMA, abi.ROUTE_WGMMA] if is_hopper() else [abi.ROUTE_MMA]
 
 
-def product(matrix, x, options, bias=None, margin=2, before=None):
+def product(matrix, x, options, bias=None, margin=2, next_pack=None):
     field = poisoned(len(x) + 1, matrix.rows + margin)
     size = abi.plan_product(matrix, len(x), options).workspace_bytes
     workspace = torch.full((size,), 255, dtype=torch.uint8, device="cuda")
     context = native.context(matrix.device, workspace)
     address = None if bias is None else bias.data_ptr()
     abi.product(
-        matrix, x.data_ptr(), x.stride(0), len(x), address, field.data_ptr(), field.stride(0), options, context, before
+        matrix, x.data_ptr(), x.stride(0), len(x), address, field.data_ptr(), field.stride(0), options, context, next_pack
     )
     assert (bits(field[-1]) == POISON).all() and (bits(field[:, matrix.rows :]) == POISON).all()
     return field[:-1, : matrix.rows]

@@ -30,9 +30,9 @@ void decode_lanes(const Tile& tile, u16* out, i64 stride) {
       }
       u32 pairs[kPairs];
       if (decoder.ordinary()) {
-        decoder.decode(step, plane, Ordinary{}, pairs);
+        decoder.decode(step, plane, FastPath{}, pairs);
       } else {
-        decoder.decode(step, plane, RareParts{tile.side, tile.column_shifts}, pairs);
+        decoder.decode(step, plane, SlowPathFromPack{tile.side, tile.column_shifts}, pairs);
       }
       BITFOLD_UNROLLED
       for (int p = 0; p < kPairs; ++p) {

@@ -79,7 +79,7 @@ struct SharedMemory {
 
   // Each lane looks at one patch, and a vote on each bit of the patches' lane numbers tells it which are its own.
   template <class Use>
-  __device__ __forceinline__ static u32 deal_patches(u32 at, u32 end, u32 limit, u32 lane, Use&& use) {
+  __device__ __forceinline__ static u32 distribute_patches(u32 at, u32 end, u32 limit, u32 lane, Use&& use) {
     const u32 seen = at + 4 * lane < end ? load_shared(at + 4 * lane) : ~0u;
     const u32 due = __ballot_sync(kWholeWarp, seen < limit);
     u32 mine = due;

@@ -81,23 +81,23 @@ class TileReader {
     slot_ = both_slots_ - slot_;
     fetch(offsets, third, 0);
 
-    const auto run_tile = [&](const auto& rare) {
+    const auto run_tile = [&](const auto& slow_path) {
 #pragma unroll 1
       for (int step = 0; step < kTileSteps; step += 2) {
-        decoder_.decode(step, planes_[0], rare, pairs_[0]);
+        decoder_.decode(step, planes_[0], slow_path, pairs_[0]);
         const LanePlane second = planes_[1];
         const bool last = step + 2 == kTileSteps;
         load_planes(last ? fetched_.first_step : tile.first_step + step + 2,
                     last ? fetched_.steps : tile.steps - step - 2);
         use(step / 2, 0, pairs_[0]);
-        decoder_.decode(step + 1, second, rare, pairs_[1]);
+        decoder_.decode(step + 1, second, slow_path, pairs_[1]);
         use(step / 2, 1, pairs_[1]);
       }
     };
     if (decoder_.ordinary()) {
-      run_tile(Ordinary{});
+      run_tile(FastPath{});
     } else {
-      run_tile(Rare{pack_, tile.from, slot_, both_slots_});
+      run_tile(SlowPath{pack_, tile.from, slot_, both_slots_});
     }
   }
 
@@ -109,7 +109,7 @@ class TileReader {
     int steps;
   };
 
-  struct Rare {
+  struct SlowPath {
     const PackView& pack;
     u32 from, next_slot, both_slots;
 

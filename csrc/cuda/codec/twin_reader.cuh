@@ -49,7 +49,7 @@ class TwinReader {
       for (int step = 0; step < kTileSteps; step++) {
         Pairs pairs;
 #pragma unroll
-        for (u32 i = 0; i < 2; i++) decoders_[i].decode(step, planes_[i], Rare{pack_, from[i], slot(i)}, pairs[i]);
+        for (u32 i = 0; i < 2; i++) decoders_[i].decode(step, planes_[i], SlowPath{pack_, from[i], slot(i)}, pairs[i]);
         const bool last = step + 1 == kTileSteps;
         if (step == 1) prefetch(next);
         if (last) fetch(next);
@@ -65,7 +65,7 @@ class TwinReader {
     u32 from, words;
   };
 
-  struct Rare {
+  struct SlowPath {
     const PackView& pack;
     u32 from, slot;
 

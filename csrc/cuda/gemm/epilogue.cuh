@@ -90,13 +90,14 @@ __device__ __forceinline__ void add_four(float* sums, float4 more) {
 class TeamSum {
  public:
   __device__ __forceinline__ TeamSum(u32 shared, const plan::SharedLayout& layout)
-      : sums_(shared + layout.sums), given_(shared + layout.barriers + 16 * plan::kTeamBarriers) {}
+      : sums_(shared + layout.sums),
+        full_barrier_(shared + layout.barriers + plan::kBarrierPairBytes * plan::kTeamBarriers) {}
 
   // Called by one warp; a block-wide barrier must follow.
   __device__ __forceinline__ void init(u32 row_warps, u32 teams) const {
     if (lane_index() == 0 && teams > 1) {
-      barrier_init(given_, 32 * row_warps * (teams - 1));
-      barrier_init(taken(), 32 * row_warps);
+      barrier_init(full_barrier_, 32 * row_warps * (teams - 1));
+      barrier_init(empty_barrier(), 32 * row_warps);
     }
   }
 
@@ -106,11 +107,11 @@ class TeamSum {
       return sums_ + ((from - 1) * row_warps + row_warp) * kSums * 128 + lane_index() * 16;
     };
     if (team > 0) {
-      barrier_wait(taken(), phase_ ^ 1);
+      barrier_wait(empty_barrier(), phase_ ^ 1);
       share_sums(sums, place(team));
-      barrier_arrive_warp(given_);
+      barrier_arrive_warp(full_barrier_);
     } else {
-      barrier_wait(given_, phase_);
+      barrier_wait(full_barrier_, phase_);
 #pragma unroll(kSums <= 8 ? 4 : 1)
       for (u32 from = 1; from < teams; from++) {
 #pragma unroll
@@ -120,15 +121,15 @@ class TeamSum {
                               __uint_as_float(theirs.w)});
         }
       }
-      barrier_arrive_warp(taken());
+      barrier_arrive_warp(empty_barrier());
     }
     phase_ ^= 1;
   }
 
  private:
-  __device__ __forceinline__ u32 taken() const { return given_ + 8; }
+  __device__ __forceinline__ u32 empty_barrier() const { return full_barrier_ + plan::kBarrierBytes; }
 
-  u32 sums_, given_, phase_ = 0;
+  u32 sums_, full_barrier_, phase_ = 0;
 };
 
 }  // namespace bitfold::cuda

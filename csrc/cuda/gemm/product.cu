@@ -82,8 +82,8 @@ void product(const bitfold_matrix& matrix, const Product& io, const plan::Plan& 
   if (!schedule.needs_workspace()) return;
 
   const u32 tokens = parameters.jobs.job_tokens, groups = tokens <= 32 ? 1 : 4;
-  const dim3 grid(schedule.suspects(), ceil_div<u32>(schedule.row_warps * ceil_div(tokens, groups * 8), kAddWarps),
-                  1 + schedule.multicast);
+  const dim3 grid(schedule.split_candidates(),
+                  ceil_div<u32>(schedule.row_warps * ceil_div(tokens, groups * 8), kAddWarps), 1 + schedule.multicast);
   launch(groups == 1 ? add_parts<1> : add_parts<4>, {grid, kAddWarps * 32, 0, context.stream, how.overlap},
          parameters.jobs, io, parameters.parts, u32(plan.block_tokens));
 }

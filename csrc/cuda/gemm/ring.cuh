@@ -16,17 +16,17 @@ class Ring {
   __device__ __forceinline__ Ring(u32 shared, const plan::SharedLayout& layout)
       : Ring(shared, layout.stage_bytes, layout.stages, shared + layout.barriers) {}
 
-  // Called by one warp, before the block meets.
+  // Called by one warp; a block-wide barrier must follow.
   __device__ __forceinline__ void init(u32 filling_threads, u32 draining_warps) const {
     if (lane_index() < count_) {
-      barrier_init(barriers_ + lane_index() * 16, filling_threads);
-      barrier_init(barriers_ + lane_index() * 16 + 8, 32 * draining_warps);
+      barrier_init(barriers_ + lane_index() * plan::kBarrierPairBytes, filling_threads);
+      barrier_init(barriers_ + lane_index() * plan::kBarrierPairBytes + plan::kBarrierBytes, 32 * draining_warps);
     }
   }
 
   __device__ __forceinline__ u32 data() const { return first_ + index_ * bytes_; }
-  __device__ __forceinline__ u32 full_barrier() const { return barriers_ + index_ * 16; }
-  __device__ __forceinline__ u32 empty_barrier() const { return full_barrier() + 8; }
+  __device__ __forceinline__ u32 full_barrier() const { return barriers_ + index_ * plan::kBarrierPairBytes; }
+  __device__ __forceinline__ u32 empty_barrier() const { return full_barrier() + plan::kBarrierBytes; }
 
   __device__ __forceinline__ u32 index() const { return index_; }
   __device__ __forceinline__ u32 phase() const { return phase_; }

@@ -8,14 +8,14 @@ namespace bitfold::cuda {
 
 // The blocks of a cluster each lay their sums out, and each adds up and stores a part of them all.
 template <int kSums>
-__device__ __forceinline__ void pool_sums(const float (&sums)[kSums], const Product& io, const DenseJobs& jobs,
-                                          u32 pool, u32 consumer, u32 job_index) {
+__device__ __forceinline__ void reduce_in_cluster(const float (&sums)[kSums], const Product& io, const DenseJobs& jobs,
+                                                  u32 pool, u32 consumer, u32 job_index) {
   constexpr u32 kGroups = kSums / 4, kAtOnce = kGroups >= 12 ? 4 : kGroups >= 4 ? 2 : 1, kRuns = kGroups / kAtOnce;
   static_assert(kGroups % kAtOnce == 0);
   const plan::Schedule& schedule = jobs.schedule();
   const u32 consumers = schedule.row_warps * schedule.teams, lane_pool = pool + lane_index() * 16;
   const Job job = jobs[job_index];
-  named_sync<kConsumersBarrier>(consumers * 32);  // the pool lies over what others still read
+  named_sync<kConsumersBarrier>(consumers * 32);  // the partial sums overwrite buffers that other warps may still read
   share_sums(sums, lane_pool + consumer * kSums * 128);
   cluster_arrive();
   wait_for_inputs();

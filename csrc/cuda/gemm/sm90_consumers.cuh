@@ -14,8 +14,9 @@ template <int kTokens>
 using Accumulator =
     std::conditional_t<kTokens <= plan::kNarrowTokens, MmaAccumulator<kTokens>, WgmmaAccumulator<kTokens>>;
 
+// Finds a raw side through the tile descriptor in a slot.
 template <int kTokens>
-struct RareFromNotes {
+struct SlowPathFromSlot {
   const PackView& pack;
   u32 slot;
 
@@ -67,20 +68,20 @@ struct SharedMemoryAhead : SharedMemory {
 
 // Decodes a step, then multiplies it.
 template <int kLayout, int kTokens>
-class InTurn {
+class Sequential {
  public:
   using Decoder = TileDecoder<kLayout, std::conditional_t<(kTokens > 96), SharedMemoryAhead, SharedMemory>>;
 
-  __device__ __forceinline__ InTurn(Ring& stages, StagePlanes<kLayout> planes, u32 team)
+  __device__ __forceinline__ Sequential(Ring& stages, StagePlanes<kLayout> planes, u32 team)
       : product(team), stages_(stages), planes_(planes) {}
 
-  template <class Rare>
-  __device__ __forceinline__ void run_stage(Decoder& tile, const Rare& rare, int step) {
+  template <class SlowPath>
+  __device__ __forceinline__ void run_stage(Decoder& tile, const SlowPath& slow_path, int step) {
     stages_.wait_full();
     const u32 stage = stages_.data();
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-      tile.decode(step + i, planes_.read(stage, i), rare, pairs_[i]);
+      tile.decode(step + i, planes_.read(stage, i), slow_path, pairs_[i]);
       product.multiply(stage, i, pairs_[i]);
       if (product.kAsynchronous && i == 0) barrier_arrive_warp(in_use_, in_use_);
     }
@@ -105,8 +106,9 @@ class InTurn {
   u32 pairs_[2][kPairs], in_use_ = 0;
 };
 
-// The same for `compact` at many tokens, whose sums leave room for too few warps to hide the look-ups' latency. A step
-// is therefore multiplied in the pauses of the next step's look-ups. A job's first product is of junk, and is dropped.
+// The same for `compact` at many tokens, whose accumulators leave too few warps to hide the look-ups' latency. It is
+// software-pipelined: a step's MMAs issue between the next step's look-ups. A job's first MMA has junk for its operand,
+// and the second overwrites its result.
 template <int kTokens>
 class Interleaved {
  public:
@@ -115,13 +117,13 @@ class Interleaved {
   __device__ __forceinline__ Interleaved(Ring& stages, StagePlanes<BITFOLD_LAYOUT_COMPACT> planes, u32 team)
       : product(team), stages_(stages), planes_(planes), stage_(stages.data()) {}
 
-  template <class Rare>
-  __device__ __forceinline__ void run_stage(Decoder& tile, const Rare& rare, int step) {
+  template <class SlowPath>
+  __device__ __forceinline__ void run_stage(Decoder& tile, const SlowPath& slow_path, int step) {
     stages_.wait_full();
-    tile.decode_exponents(step, rare, exponents_[0], [&](int round) { multiply(round, 1, true); });
+    tile.decode_exponents(step, slow_path, exponents_[0], [&](int round) { multiply(round, 1, true); });
     stage_ = stages_.data();
     plane_ = planes_.read(stage_, 0);
-    tile.decode_exponents(step + 1, rare, exponents_[1], [&](int round) {
+    tile.decode_exponents(step + 1, slow_path, exponents_[1], [&](int round) {
       multiply(round, 0, in_use_);
       if (round == 2) barrier_arrive_warp(in_use_, in_use_);
     });
@@ -158,6 +160,6 @@ class Interleaved {
 
 template <int kLayout, int kTokens>
 using Consumer = std::conditional_t<kLayout == BITFOLD_LAYOUT_COMPACT && kTokens >= 160, Interleaved<kTokens>,
-                                    InTurn<kLayout, kTokens>>;
+                                    Sequential<kLayout, kTokens>>;
 
 }  // namespace bitfold::cuda

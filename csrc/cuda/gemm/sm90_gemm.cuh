@@ -8,18 +8,18 @@
 
 namespace bitfold::cuda {
 
-// Registers a thread, once producers have handed theirs to consumers.
+// Registers per thread after setmaxnreg, by which producers give theirs to consumers.
 constexpr int kProducerRegisters = 32;
 constexpr int consumer_registers(int consumers) { return consumers == 16 ? 112 : consumers == 12 ? 160 : 232; }
 
-// Warps can only trade what the block was launched with, in multiples of eight.
+// setmaxnreg only redistributes the registers that the block was launched with, in multiples of eight.
 constexpr bool registers_suffice(int consumers) {
   const int warps = plan::kProducerWarps + consumers, at_launch = 65536 / (32 * warps) / 8 * 8;
   return plan::kProducerWarps * kProducerRegisters + consumers * consumer_registers(consumers) <= warps * at_launch;
 }
 static_assert(registers_suffice(8) && registers_suffice(12) && registers_suffice(16));
 
-// Grouped and gated results are always staged, and few tokens' dense ones never.
+// Whether results go through shared memory to a TMA store: always if grouped or gated, else never if narrow.
 template <int kTokens, class Jobs>
 __device__ __forceinline__ bool is_staged(Staging staging) {
   return !Jobs::kMaySplit || (kTokens > plan::kNarrowTokens && staging.strips);
@@ -46,25 +46,25 @@ __device__ __forceinline__ void consume(const FusedParameters<Jobs>& p, const Jo
     for (u32 unit = 0; unit < units; unit++) {
       slots.wait_full();
       const u32 slot = slots.data() + consumer * p.layout.slot;
-      const uint4 notes = load_shared_x4(slot + kStripRows);
-      tile.open(side_in_slot(slot, notes.x), notes.y, notes.z, load_shared_u16(slot + lane / 4 * 2));
-      const auto run_tile = [&](const auto& rare) {
+      const uint4 descriptor = load_shared_x4(slot + kStripRows);
+      tile.open(side_in_slot(slot, descriptor.x), descriptor.y, descriptor.z, load_shared_u16(slot + lane / 4 * 2));
+      const auto run_tile = [&](const auto& slow_path) {
 #pragma unroll 1
-        for (int step = 0; step < kTileSteps; step += 2) work.run_stage(tile, rare, step);
+        for (int step = 0; step < kTileSteps; step += 2) work.run_stage(tile, slow_path, step);
       };
       // Four warps must issue the very same wgmma.
       if (kTokens <= plan::kNarrowTokens ? tile.ordinary()
                                          : in_all_four_warps(tile.ordinary(), kWarpgroupBarriers + consumer / 4)) {
-        run_tile(Ordinary{});
+        run_tile(FastPath{});
       } else {
-        run_tile(RareFromNotes<kTokens>{p.pack, slot});
+        run_tile(SlowPathFromSlot<kTokens>{p.pack, slot});
       }
       barrier_arrive_warp(slots.empty_barrier());
       slots.advance();
     }
     work.finish();
     if constexpr (Jobs::kMaySplit) {
-      if (schedule.cluster > 1) return pool_sums(work.product.sums, p.io, jobs, shared, consumer, job_index);
+      if (schedule.cluster > 1) return reduce_in_cluster(work.product.sums, p.io, jobs, shared, consumer, job_index);
     }
     gather_teams<BITFOLD_ROUTE_WGMMA>(work.product.sums, schedule, team_sum, place);
     if (is_staged<kTokens, Jobs>(staging)) {
@@ -84,7 +84,7 @@ __device__ __forceinline__ void produce(const FusedParameters<Jobs>& p, const Jo
                                         Staging staging, const NextProduct& next, u32 shared, u32 warp) {
   const plan::Schedule& schedule = jobs.schedule();
   const u32 consumers = schedule.row_warps * schedule.teams;
-  const u32 lent = is_staged<kTokens, Jobs>(staging) ? kLentStages<kTokens> : 0;
+  const u32 epilogue_stages = is_staged<kTokens, Jobs>(staging) ? kEpilogueStages<kTokens> : 0;
   const Ring stages(shared, p.layout), slots = slot_ring(shared, p.layout, consumers);
   // The producers do not wait for the table.
   const auto sync_producers = [&] {
@@ -100,26 +100,26 @@ __device__ __forceinline__ void produce(const FusedParameters<Jobs>& p, const Jo
   } else if (warp == 1) {
     prefetch_map(maps.planes);
     sync_producers();
-    if (elect()) load_planes<kLayout>(maps.planes, jobs, p.pack.steps, stages, slots, p.layout, lent);
+    if (elect()) load_planes<kLayout>(maps.planes, jobs, p.pack.steps, stages, slots, p.layout, epilogue_stages);
     __syncwarp();
     if (std::is_base_of_v<DenseJobs, Jobs> && next.thread_blocks) prefetch_next(next);
   } else if (warp == 2) {
     prefetch_map(maps.x);
     sync_producers();
-    if (elect()) load_x<kTokens>(maps.x, jobs, p.pack.steps, stages, lent);
+    if (elect()) load_x<kTokens>(maps.x, jobs, p.pack.steps, stages, epilogue_stages);
   } else {
     stages.init(2, consumers);
     slots.init(consumers, consumers);
     TeamSum(shared, p.layout).init(schedule.row_warps, schedule.teams);
-    if ((lent || jobs.multicast()) && lane_index() < p.layout.stages) {
-      barrier_init(staged_barrier(stages) + 16 * lane_index(), 32 * consumers);
-      barrier_init(peer_empty_barrier(stages) + 16 * lane_index(), 1);
+    if ((epilogue_stages || jobs.multicast()) && lane_index() < p.layout.stages) {
+      barrier_init(staged_barrier(stages) + plan::kBarrierPairBytes * lane_index(), 32 * consumers);
+      barrier_init(peer_empty_barrier(stages) + plan::kBarrierPairBytes * lane_index(), 1);
     }
     if (jobs.multicast()) fence_barrier_init();
     fence_async_proxy();
     __syncwarp();
     sync_producers();
-    if (!lent) return;
+    if (!epilogue_stages) return;
     prefetch_map(maps.y);
     if (elect()) store_staged<kTokens>(maps.y, jobs, staging, stages);
   }

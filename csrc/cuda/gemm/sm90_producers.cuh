@@ -6,7 +6,7 @@
 
 namespace bitfold::cuda {
 
-// What x is beyond the matrix's last step.
+// The source of x's padding beyond the matrix's last step.
 static __device__ uint4 zero_box[256 * plan::kStageCols * 2 / sizeof(uint4)];
 
 // How many teams have a step at this column of team 0.
@@ -16,14 +16,15 @@ __device__ __forceinline__ u32 teams_within(u32 steps, u32 col, u32 teams) {
 
 // The ring of slots: a buffer has one for each consumer warp.
 __device__ __forceinline__ Ring slot_ring(u32 shared, const plan::SharedLayout& layout, u32 consumers) {
-  return {shared + layout.slots, consumers * layout.slot, 2, shared + layout.barriers + 16 * plan::kSlotBarriers};
+  return {shared + layout.slots, consumers * layout.slot, 2,
+          shared + layout.barriers + plan::kBarrierPairBytes * plan::kSlotBarriers};
 }
 
 // Called by one thread. Rows of absent tokens are left as they are. TMA gives zeros beyond a tensor's edges, but
 // slowly, so boxes beyond the last column are never asked for.
 template <int kTokens, class Jobs>
 __device__ __forceinline__ void load_x(const CUtensorMap& map, const Jobs& jobs, u32 steps, Ring ring,
-                                       u32 lent_stages) {
+                                       u32 epilogue_stages) {
   constexpr u32 kTokenBytes = plan::kStageCols * 2;
   const u32 teams = jobs.schedule().teams, multicast = jobs.multicast();
   // With multicast, each block writes to both, so both must have emptied the stage.
@@ -62,16 +63,16 @@ __device__ __forceinline__ void load_x(const CUtensorMap& map, const Jobs& jobs,
   };
   for_each_stage(jobs, load, [&] {
 #pragma unroll 1
-    for (u32 i = 0; i < lent_stages; i++, ring.advance()) claim(0);
+    for (u32 i = 0; i < epilogue_stages; i++, ring.advance()) claim(0);
   });
 }
 
-// Called by one thread. Asked for all at once, the ring's first lap queues for microseconds, with the first sides and
-// the first x behind it. `fast` catches up afterwards. `compact` cannot, so it waits for those sides and then keeps to
-// about the pace of memory.
+// Called by one thread. Filling the whole ring at once would delay the first sides and the first x by microseconds.
+// `fast` makes that time up, but `compact` is bound by decoding. So `compact` waits for the first sides, and then
+// issues the rest of the first fill at about the memory's bandwidth.
 template <int kLayout, class Jobs>
 __device__ __forceinline__ void load_planes(const CUtensorMap& map, const Jobs& jobs, u32 steps, Ring ring,
-                                            const Ring& slots, const plan::SharedLayout& layout, u32 lent_stages) {
+                                            const Ring& slots, const plan::SharedLayout& layout, u32 epilogue_stages) {
   constexpr u32 kStepElements = step_bytes(kLayout) / 8, kBytesACycle = 3000;
   const plan::Schedule& schedule = jobs.schedule();
   const u32 teams = schedule.teams, team_bytes = schedule.row_warps * 2 * step_bytes(kLayout);
@@ -98,15 +99,15 @@ __device__ __forceinline__ void load_planes(const CUtensorMap& map, const Jobs& 
   };
   for_each_stage(jobs, load, [&] {
 #pragma unroll 1
-    for (u32 i = 0; i < lent_stages; i++, ring.advance()) {
+    for (u32 i = 0; i < epilogue_stages; i++, ring.advance()) {
       ring.wait_empty();
       barrier_arrive(ring.full_barrier());
     }
   });
 }
 
-// Sends L2 what the next product's blocks will ask for first. Called by the planes' warp once it has asked for all of
-// its own, so that the next one's start is a chain of hits in L2 rather than of misses.
+// Prefetches into L2 the first tiles of the next GEMM, whose dependent loads then hit there. The planes' warp calls
+// it after issuing all of its own loads.
 __device__ __forceinline__ void prefetch_next(const NextProduct& next) {
   const PackView& pack = next.pack;
   const plan::Schedule& schedule = next.jobs.schedule;
@@ -124,7 +125,7 @@ __device__ __forceinline__ void prefetch_next(const NextProduct& next) {
   }
 }
 
-// Lane i serves consumer warp i. Its notes are the side's offset and words, and the tile's steps.
+// Lane i serves consumer warp i. A tile descriptor holds the side's offset and words, and the tile's steps.
 // A raw side is too large for a slot, so all but its first step goes only as far as L2.
 template <int kLayout, class Jobs>
 class SideProducer {

@@ -1,4 +1,4 @@
-// Hopper's asynchronous epilogue. After a job, the producers lend the consumers one or two stages of the ring, empty.
+// Hopper's asynchronous epilogue. After a job, the producers pass the consumers one or two empty stages of the ring.
 // The consumers lay their results there in bf16 and go on to the next job, while the store warp has TMA write them out.
 //
 // A stage takes a run of tokens, in panels of up to 64 rows. A panel is a TMA box's shape, swizzled to its width.
@@ -11,7 +11,7 @@
 namespace bitfold::cuda {
 
 template <int kTokens>
-constexpr u32 kLentStages = kTokens <= plan::kNarrowTokens ? 1 : 2;
+constexpr u32 kEpilogueStages = kTokens <= plan::kNarrowTokens ? 1 : 2;
 
 struct Staging {
   u32 strips;       // of results in a job, or 0 if consumers write y themselves
@@ -26,15 +26,17 @@ struct Staging {
 
 // A stage's second pair of barriers: its results are ready, and the multicast's other block has emptied it.
 __device__ __forceinline__ u32 staged_barrier(const Ring& ring) {
-  return ring.full_barrier() + 16 * plan::kExtraBarriers;
+  return ring.full_barrier() + plan::kBarrierPairBytes * plan::kExtraBarriers;
 }
-__device__ __forceinline__ u32 peer_empty_barrier(const Ring& ring) { return staged_barrier(ring) + 8; }
+__device__ __forceinline__ u32 peer_empty_barrier(const Ring& ring) {
+  return staged_barrier(ring) + plan::kBarrierBytes;
+}
 
 // Called by every consumer warp; team 0 has the sums. In a gated job, the second half of the warps has the up rows.
 template <int kSums, class Jobs>
 __device__ __forceinline__ void stage_results(const float (&sums)[kSums], const u16* bias, const Jobs& jobs,
                                               const Job& job, Staging staging, WarpPlace place, Ring& ring) {
-  constexpr int kParts = kLentStages<2 * kSums>, kPartSums = kSums / kParts, kPartTokens = 2 * kPartSums;
+  constexpr int kParts = kEpilogueStages<2 * kSums>, kPartSums = kSums / kParts, kPartTokens = 2 * kPartSums;
   static_assert(plan::most_warps(BITFOLD_ROUTE_WGMMA, 2 * kSums) *
                         (kPartTokens * kStripRows * 2 - 2 * step_bytes(BITFOLD_LAYOUT_COMPACT)) <=
                     2 * kSums * plan::kStageCols * 2,
@@ -84,11 +86,11 @@ __device__ __forceinline__ void stage_results(const float (&sums)[kSums], const 
   }
 }
 
-// Called by one thread. It gives a lent stage back in the consumers' stead.
+// Called by one thread. It releases each epilogue stage for the consumers, once TMA has read it.
 template <int kTokens, class Jobs>
 __device__ __forceinline__ void store_staged(const CUtensorMap& map, const Jobs& jobs, Staging staging, Ring ring) {
-  constexpr u32 kPartTokens = kTokens / kLentStages<kTokens>;
-  u32 phases = 0;  // a bit for each stage, since a stage is not lent on every lap
+  constexpr u32 kPartTokens = kTokens / kEpilogueStages<kTokens>;
+  u32 phases = 0;  // a bit for each stage, since not every pass of the ring uses it for results
   wait_for_inputs();
   for_each_share(jobs, [&](u32 job_index, u32, u32 units) {
     const Job job = jobs[job_index];

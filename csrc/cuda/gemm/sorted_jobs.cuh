@@ -26,7 +26,7 @@ class SortedJobs {
   __device__ __forceinline__ SortedJobs(const Parameters& p, u32, int block_tokens, u32 = 0, const Product& = {})
       : p_(p), block_tokens_(block_tokens) {
     if (!p.listed) wait_for_inputs();
-    units_ = schedule().dealt_portion(block(), batch(0).tokens * schedule().row_blocks).units;
+    units_ = schedule().round_robin_portion(block(), batch(0).tokens * schedule().row_blocks).units;
   }
 
   __device__ __forceinline__ const plan::Schedule& schedule() const { return p_.schedule; }

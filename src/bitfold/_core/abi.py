@@ -328,11 +328,11 @@ def product(
     y_stride: int,
     options: Options | None = None,
     context: Context | None = None,
-    before: Matrix | None = None,
+    next_pack: Matrix | None = None,
 ) -> None:
     """Also stands for `product_before`."""
     call = library().bitfold_product_before
-    if status := call(matrix, x, x_stride, tokens, bias, y, y_stride, before, options, context):
+    if status := call(matrix, x, x_stride, tokens, bias, y, y_stride, next_pack, options, context):
         check(status)
 
 
@@ -350,9 +350,9 @@ def gated_product(
     y: Address,
     options: Options | None = None,
     context: Context | None = None,
-    before: Matrix | None = None,
+    next_pack: Matrix | None = None,
 ) -> None:
-    check(library().bitfold_gated_product(matrix, x, x_stride, tokens, y, before, options, context))
+    check(library().bitfold_gated_product(matrix, x, x_stride, tokens, y, next_pack, options, context))
 
 
 def normed_product(
@@ -367,10 +367,10 @@ def normed_product(
     y: Address,
     options: Options | None = None,
     context: Context | None = None,
-    before: Matrix | None = None,
+    next_pack: Matrix | None = None,
 ) -> None:
     norm = residual, weight, epsilon, total
-    check(library().bitfold_normed_product(matrix, x, x_stride, tokens, *norm, y, before, options, context))
+    check(library().bitfold_normed_product(matrix, x, x_stride, tokens, *norm, y, next_pack, options, context))
 
 
 def grouped_product(

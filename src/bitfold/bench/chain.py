@@ -30,7 +30,7 @@ def linked(packs: Sequence[PackedTensor], prefetch: bool = True) -> list[Linear]
     stores = [packed._store for packed in packs]
     followers = [store.matrix() if prefetch else None for store in stores[1:] + stores[:1]]
     return [
-        partial(run_product, blob=store.blob, header=store.header, bias=None, before=follower)
+        partial(run_product, blob=store.blob, header=store.header, bias=None, next_pack=follower)
         for store, follower in zip(stores, followers, strict=True)
     ]
 

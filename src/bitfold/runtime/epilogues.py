@@ -9,16 +9,16 @@ from bitfold._core.tensor.store import Store
 from bitfold.runtime import layer_ops
 
 
-def gated(x: Tensor, store: Store, before: abi.Matrix | None = None) -> Tensor:
+def gated(x: Tensor, store: Store, next_pack: abi.Matrix | None = None) -> Tensor:
     """`layer_ops.silu_gate` of the product with a whole pack."""
     tokens, blob, header = x.shape[0], store.blob, store.header
     plan, options = epilogue_plan(blob, header, tokens, abi.EPILOGUE_GATE)
     if not plan.route:
-        return layer_ops.silu_gate(run_product(x, blob, header, None, before))
+        return layer_ops.silu_gate(run_product(x, blob, header, None, next_pack))
     y, matrix = x.new_empty(tokens, header.rows // 2), store.matrix()
     x, stride = aligned_rows(x, header.cols)
     abi.gated_product(
-        matrix, x.data_ptr(), stride, tokens, y.data_ptr(), options, native.context(matrix.device), before
+        matrix, x.data_ptr(), stride, tokens, y.data_ptr(), options, native.context(matrix.device), next_pack
     )
     return y
 
@@ -30,16 +30,16 @@ def normed(
     weight: Tensor,
     epsilon: float,
     total: Tensor,
-    before: abi.Matrix | None = None,
+    next_pack: abi.Matrix | None = None,
 ) -> Tensor:
     """`layer_ops.add_norm` of the product with a whole pack."""
     tokens, blob, header = x.shape[0], store.blob, store.header
     plan, options = epilogue_plan(blob, header, tokens, abi.EPILOGUE_NORM)
     if not plan.route:
-        return layer_ops.add_norm(run_product(x, blob, header, None, before), residual, weight, epsilon, total)
+        return layer_ops.add_norm(run_product(x, blob, header, None, next_pack), residual, weight, epsilon, total)
     y, workspace, matrix = x.new_empty(tokens, header.rows), blob.new_empty(plan.workspace_bytes), store.matrix()
     x, stride = aligned_rows(x, header.cols)
     norm = residual.data_ptr(), weight.data_ptr(), epsilon, total.data_ptr()
     context = native.context(matrix.device, workspace)
-    abi.normed_product(matrix, x.data_ptr(), stride, tokens, *norm, y.data_ptr(), options, context, before)
+    abi.normed_product(matrix, x.data_ptr(), stride, tokens, *norm, y.data_ptr(), options, context, next_pack)
     return y

@@ -23,11 +23,11 @@ def aligned_rows(x: Tensor, cols: int) -> tuple[Tensor, int]:
 
 
 def run_product(
-    x: Tensor, blob: Tensor, header: Sequence[int], bias: Tensor | None, before: abi.Matrix | None = None
+    x: Tensor, blob: Tensor, header: Sequence[int], bias: Tensor | None, next_pack: abi.Matrix | None = None
 ) -> Tensor:
     """The kernel of `product`. Eager callers that need no gradient save the dispatcher's time by calling it.
 
-    `before` is the pack likely to be multiplied next. It must outlive the call, and any CUDA graph that captures it.
+    `next_pack` is the pack likely to be multiplied next. It must outlive the call, and any CUDA graph that captures it.
     """
     rows, cols = header[0], header[1]
     y = x.new_empty((*x.shape[:-1], rows))
@@ -47,7 +47,7 @@ def run_product(
     workspace = blob.new_empty(chosen.workspace_bytes) if chosen.workspace_bytes else None
     context = native.context(matrix.device, workspace)
     address = None if bias is None else bias.data_ptr()
-    abi.product(matrix, x.data_ptr(), stride, tokens, address, y.data_ptr(), rows, options, context, before)
+    abi.product(matrix, x.data_ptr(), stride, tokens, address, y.data_ptr(), rows, options, context, next_pack)
     return y
 
 

@@ -28,7 +28,7 @@ def run_grouped(
     """The kernel of `grouped_product`: each row of the 2-D `x` meets the same number of consecutive `ids`."""
     count, matrix = len(ids), native.matrix(blob, header)
     size, options = _workspace(matrix, groups, count)
-    if sliced_groups.suits(matrix, groups, count, bias, size > 0):
+    if sliced_groups.is_faster(matrix, groups, count, bias, size > 0):
         with torch.no_grad():
             return sliced_groups.product(matrix, groups, x, ids)
     y = x.new_empty(count, header[0] // groups)
@@ -53,7 +53,7 @@ def scratch_bytes(matrix: abi.Matrix, groups: int, count: int) -> int:
     """The most that `run_grouped` allocates besides its result."""
     size = _workspace(matrix, groups, count)[0]
     copies = 2 * count * (2 * matrix.rows // groups + matrix.cols)  # sorted inputs and results
-    if sliced_groups.suits(matrix, groups, count, None, size > 0):
+    if sliced_groups.is_faster(matrix, groups, count, None, size > 0):
         return copies + min(sliced_groups.SCRATCH_BYTES, 2 * matrix.rows * matrix.cols)
     return size or copies
 

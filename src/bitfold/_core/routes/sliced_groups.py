@@ -21,7 +21,7 @@ def _has_grouped_kernel(device: int, can_sort: bool) -> bool:
     return device != abi.HOST and torch.cuda.get_device_capability(device)[0] in ((10,) if can_sort else (9, 10))
 
 
-def suits(matrix: abi.Matrix, groups: int, pairs: int, bias: Tensor | None, can_sort: bool) -> bool:
+def is_faster(matrix: abi.Matrix, groups: int, pairs: int, bias: Tensor | None, can_sort: bool) -> bool:
     """A bias would be added to rounded sums, so it rules this route out."""
     rows, cols = matrix.rows // groups, matrix.cols
     fits = 0 < 2 * rows * cols <= SCRATCH_BYTES and not (rows % 8 or cols % 8)

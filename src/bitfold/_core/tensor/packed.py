@@ -91,7 +91,7 @@ class PackedTensor(Tensor):
     @classmethod
     def from_blob(cls, blob: Tensor, shape: Sequence[int] | None = None) -> "PackedTensor":
         """Validates a pack and wraps it, without a copy. `shape` defaults to the pack's rows and columns."""
-        store = Store.adopt(blob)
+        store = Store.validated(blob)
         rows, cols = store.header[:2]
         shape = (rows, cols) if shape is None else tuple(shape)
         if min(shape, default=0) < 0 or math.prod(shape) != rows * cols:

@@ -60,7 +60,7 @@ class Store:
             return cls(native.settle(blob), header, layout)
 
     @classmethod
-    def adopt(cls, blob: Tensor) -> "Store":
+    def validated(cls, blob: Tensor) -> "Store":
         """Validates untrusted bytes."""
         if not holds_bytes(_checked(blob)):
             raise ArgumentError("A pack is a 1-D uint8 tensor.")
@@ -149,7 +149,7 @@ def rebuild_store(blob: Tensor) -> Store:
     whole = _checked(blob).is_contiguous() and not blob.storage_offset()
     if not holds_bytes(blob) or (whole and torch_compat.loading_legacy_file()):
         return Store(blob, None, None)
-    return Store.adopt(blob)
+    return Store.validated(blob)
 
 
 def _send(store: Store) -> tuple[Any, ...]:
@@ -159,7 +159,7 @@ def _send(store: Store) -> tuple[Any, ...]:
 
 
 def _receive(blob: Tensor) -> Store:
-    store = Store.adopt(blob)
+    store = Store.validated(blob)
     store.shared = True
     return store
 

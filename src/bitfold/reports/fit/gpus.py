@@ -30,7 +30,7 @@ class Gpu:
 
 
 # Name, the GB on the box, the MiB that nvidia-smi shows, and the chip. Among equals, the earlier card is the one meant.
-# docs/guides/tuning.md gives the sources.
+# csrc/plan/rates.cpp gives the sources.
 CARDS = tuple(
     Gpu(name, mib * MIB, gb, chip=Chip(*chip))
     for name, gb, mib, *chip in (
