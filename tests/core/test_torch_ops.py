@@ -10,7 +10,7 @@ import torch
 
 import bitfold
 from bitfold._core import abi, native, ops
-from bitfold._core.routes import planning, sliced_groups
+from bitfold._core.routes import planning, unpacked_groups
 from bitfold.tensor import grouped_linear
 from support.kernels import is_hopper
 from support.torch_helpers import (
@@ -38,8 +38,8 @@ def test_grouped(device, tokens, exact):
 
 @pytest.mark.parametrize("experts_a_slice", [2, 5])
 def test_grouped_on_long_inputs(device, experts_a_slice, monkeypatch):
-    monkeypatch.setattr(sliced_groups, "SCRATCH_BYTES", experts_a_slice * 48 * 96 * 2)
-    monkeypatch.setattr(sliced_groups, "_has_grouped_kernel", lambda *_: True)
+    monkeypatch.setattr(unpacked_groups, "SCRATCH_BYTES", experts_a_slice * 48 * 96 * 2)
+    monkeypatch.setattr(unpacked_groups, "_has_grouped_kernel", lambda *_: True)
     if device == "cuda" and torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("torch has no grouped kernel here")
     w, x = weight(5, 48, 96, device=device), random(301, 96, device=device)

@@ -52,7 +52,16 @@ def product(matrix, x, options, bias=None, margin=2, next_pack=None):
     context = native.context(matrix.device, workspace)
     address = None if bias is None else bias.data_ptr()
     abi.product(
-        matrix, x.data_ptr(), x.stride(0), len(x), address, field.data_ptr(), field.stride(0), options, context, next_pack
+        matrix,
+        x.data_ptr(),
+        x.stride(0),
+        len(x),
+        address,
+        field.data_ptr(),
+        field.stride(0),
+        options,
+        context,
+        next_pack,
     )
     assert (bits(field[-1]) == POISON).all() and (bits(field[:, matrix.rows :]) == POISON).all()
     return field[:-1, : matrix.rows]

@@ -12,12 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bitfold._core import abi, native, torch_compat
+from bitfold._core.routes import thresholds
 from bitfold._core.routes.dense import run_product
 from bitfold._core.routes.grouped import run_grouped
 from bitfold.errors import ArgumentError
-
-# On a GPU the grouped kernel decodes its rows anew for every few tokens. Beyond this, unpacking them once costs less.
-_FEW_TOKENS = 32
 
 
 def run_unpack(blob: Tensor, header: Sequence[int], first: int, count: int) -> Tensor:
@@ -39,7 +37,7 @@ def _lookup(blob: Tensor, header: Sequence[int], ids: Tensor) -> Tensor:
 def run_partial(x: Tensor, blob: Tensor, header: Sequence[int], first: int, count: int, bias: Tensor | None) -> Tensor:
     """The product with a run of the pack's rows, such as one merged sibling's. It reads no others."""
     rows, flat = header[0], x.reshape(math.prod(x.shape[:-1]), header[1])
-    if x.is_cuda and len(flat) > _FEW_TOKENS:
+    if x.is_cuda and len(flat) > thresholds.MOST_PARTIAL_TOKENS:
         # With an fp32 result, cuBLAS rounds neither split-K's partial sums nor the sum before its bias.
         sums = torch.mm(flat, run_unpack(blob, header, first, count).t(), out_dtype=torch.float32)
         y = (sums if bias is None else sums.add_(bias)).bfloat16()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bitfold._core import abi, native
-from bitfold._core.routes import sliced
+from bitfold._core.routes import unpacked
 from bitfold._core.routes.planning import epilogue_plan, plan
 
 
@@ -42,7 +42,7 @@ def run_product(
     bias = None if bias is None else bias.contiguous()
     if chosen.route == abi.ROUTE_UNPACK:
         with torch.no_grad():
-            sliced.product(blob, matrix, x.view(tokens, cols), bias, y.view(tokens, rows), chosen.slice_rows)
+            unpacked.product(blob, matrix, x.view(tokens, cols), bias, y.view(tokens, rows), chosen.slice_rows)
         return y
     workspace = blob.new_empty(chosen.workspace_bytes) if chosen.workspace_bytes else None
     context = native.context(matrix.device, workspace)

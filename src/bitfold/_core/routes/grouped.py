@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from bitfold._core import abi, native
-from bitfold._core.routes import sliced_groups
+from bitfold._core.routes import thresholds, unpacked_groups
 from bitfold._core.routes.dense import aligned_rows
 from bitfold._core.routes.planning import grouped_options
 
-_PAIRS_A_LAUNCH = 1024
 _SORTED_BLOCK_TOKENS = (8, 16, 32, 64, 128, 192)
 
 
@@ -28,14 +27,14 @@ def run_grouped(
     """The kernel of `grouped_product`: each row of the 2-D `x` meets the same number of consecutive `ids`."""
     count, matrix = len(ids), native.matrix(blob, header)
     size, options = _workspace(matrix, groups, count)
-    if sliced_groups.is_faster(matrix, groups, count, bias, size > 0):
+    if unpacked_groups.is_faster(matrix, groups, count, bias, size > 0):
         with torch.no_grad():
-            return sliced_groups.product(matrix, groups, x, ids)
+            return unpacked_groups.product(matrix, groups, x, ids)
     y = x.new_empty(count, header[0] // groups)
     if not y.numel():
         return y
     repeat, order = count // len(x), None
-    if x.is_cuda and count > _PAIRS_A_LAUNCH and not size:
+    if x.is_cuda and count > thresholds.PAIRS_PER_LAUNCH and not size:
         # Sorted, each launch meets few groups, so a group is read about once rather than once a launch.
         ids, order = ids.sort(stable=True)
         x, repeat = x.index_select(0, order // repeat), 1
@@ -53,8 +52,8 @@ def scratch_bytes(matrix: abi.Matrix, groups: int, count: int) -> int:
     """The most that `run_grouped` allocates besides its result."""
     size = _workspace(matrix, groups, count)[0]
     copies = 2 * count * (2 * matrix.rows // groups + matrix.cols)  # sorted inputs and results
-    if sliced_groups.is_faster(matrix, groups, count, None, size > 0):
-        return copies + min(sliced_groups.SCRATCH_BYTES, 2 * matrix.rows * matrix.cols)
+    if unpacked_groups.is_faster(matrix, groups, count, None, size > 0):
+        return copies + min(unpacked_groups.SCRATCH_BYTES, 2 * matrix.rows * matrix.cols)
     return size or copies
 
 

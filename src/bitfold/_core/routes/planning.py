@@ -10,13 +10,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from bitfold._core import abi
-from bitfold._core.routes import tuning
+from bitfold._core.routes import thresholds, tuning
 from bitfold.errors import ArgumentError
 
 _ROUTES = {"auto": abi.ROUTE_AUTO, "mma": abi.ROUTE_MMA, "wgmma": abi.ROUTE_WGMMA, "unpack": abi.ROUTE_UNPACK}
-
-# Tuning times neither short inputs, which are always fused, nor small matrices, where launches count for more.
-_UNTUNED_TOKENS, _FEWEST_TUNED_WEIGHTS = 64, 1 << 23
 
 # The fields of bitfold_options.
 _forced: ContextVar[tuple[int, ...]] = ContextVar("forced", default=(0, 0, 0, 0, 0, 0))
@@ -55,7 +52,7 @@ def _steering(fields: tuple[int, ...], asked: str | None) -> abi.Options:
 def tuned(matrix: abi.Matrix, tokens: int, options: abi.Options) -> abi.Options:
     """`options`, steered to the route that `bitfold tune` found faster on the matrix's GPU, if they leave it open."""
     is_open = options.route == abi.ROUTE_AUTO and options.flags & abi.ALLOW_UNPACK
-    is_timed = tokens > _UNTUNED_TOKENS and matrix.rows * matrix.cols >= _FEWEST_TUNED_WEIGHTS
+    is_timed = tokens > thresholds.MOST_UNTUNED_TOKENS and matrix.rows * matrix.cols >= thresholds.FEWEST_TUNED_WEIGHTS
     if not (is_open and is_timed) or matrix.layout == abi.LAYOUT_PLAIN:
         return options
     info = abi.get_device_info(matrix.device)

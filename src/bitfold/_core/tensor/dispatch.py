@@ -8,16 +8,14 @@ import torch
 from torch import Tensor
 
 from bitfold._core import torch_compat
-from bitfold._core.tensor import products
+from bitfold._core.routes import thresholds
+from bitfold._core.tensor import in_place, products
 from bitfold._core.tensor.packed import PackedTensor, pack_strided
 from bitfold._core.tensor.store import WRITING
 from bitfold._core.torch_compat import tree_leaves, tree_map_only
 from bitfold.errors import ArgumentError
 
 aten = torch.ops.aten
-
-# Beyond this, unpacking a stack of matrices once costs less than decoding it for every few tokens.
-_FEW_TOKENS = 64
 
 # Their results share the input's memory, though their schemas do not say so.
 _UNMARKED_VIEWS = {aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
@@ -77,14 +75,6 @@ def _view(func: Any, packed: PackedTensor, *args: Any, **kwargs: Any) -> Any:
 
 def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs an in-place operator on unpacked matrices, and packs those that it wrote."""
-    given = (
-        dict(zip((argument.name for argument in torch_compat.schema_of(func).arguments), args, strict=False)) | kwargs
-    )
-    written = [
-        a.name
-        for a in torch_compat.schema_of(func).arguments
-        if a.alias_info and a.alias_info.is_write and a.name in given
-    ]
     matrices: dict[Any, Tensor] = {}
 
     def writable(packed: PackedTensor) -> Tensor:
@@ -100,18 +90,13 @@ def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             matrices[store] = store.rows(0, store.header.rows)
         return packed._within(matrices[store], 0)
 
-    dense = {
-        name: tree_map_only(PackedTensor, writable if name in written else PackedTensor._dense, value)
-        for name, value in given.items()
-    }
-    result = func(*list(dense.values())[: len(args)], **{name: dense[name] for name in kwargs})
-    for before, after in zip(*(tree_leaves([each[name] for name in written]) for each in (given, dense)), strict=True):
-        if isinstance(before, PackedTensor) and before.shape != after.shape:
-            raise ArgumentError(f"{func} cannot resize a packed tensor to {tuple(after.shape)}. Leave out= out.")
+    result, written = in_place.run(PackedTensor, func, args, kwargs, PackedTensor._dense, writable)
+    for packed, values in written:
+        if packed.shape != values.shape:
+            raise ArgumentError(f"{func} cannot resize a packed tensor to {tuple(values.shape)}. Leave out= out.")
     for store, matrix in matrices.items():
         store.write(matrix)
-    originals = {id(dense[name]): given[name] for name in written}
-    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+    return result
 
 
 @_handles(aten.detach.default, aten.alias.default)
@@ -236,7 +221,7 @@ def _bmm(x: Tensor, columns: Tensor) -> Tensor | None:
     stack, (groups, tokens, cols) = _view(aten.transpose.int, columns, 1, 2), x.shape
     if (
         not (_may_fuse(x, stack) and stack._is_whole())
-        or tokens > _FEW_TOKENS
+        or tokens > thresholds.MOST_BMM_TOKENS
         or products.mismatch(x, stack, None, dims=3)
     ):
         return None

@@ -10,6 +10,7 @@ from comfy_kitchen.tensor import base as kitchen
 from torch import Tensor, nn
 
 from bitfold._core import abi, native, ops, torch_compat
+from bitfold._core.tensor import in_place
 from bitfold._core.tensor.read_only import read_only
 from bitfold.errors import ArgumentError
 
@@ -171,8 +172,8 @@ class PackedWeight(kitchen.QuantizedTensor):
             return _HANDLERS[func](func, *args, **kwargs)
         if isinstance(first, cls) and func.is_view:
             return _view(func, *args, **kwargs)
-        if written := _written(func, args, kwargs):
-            return _write(func, written, args, kwargs)
+        if in_place.writes_to(cls, func, args, kwargs):
+            return _write(func, args, kwargs)
         if isinstance(first, kitchen.QuantizedTensor):
             return super().__torch_dispatch__(func, types, args, kwargs)
         return _unpacked(func, *args, **kwargs)
@@ -193,21 +194,14 @@ def _view(func: Any, weight: PackedWeight, *args: Any, **kwargs: Any) -> Any:
         return torch_compat.tree_map_only(Tensor, guarded, _unpacked(func, values, *args, **kwargs))
 
 
-def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[PackedWeight]:
-    declared = torch_compat.schema_of(func).arguments
-    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-    targets = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
-    return [target for target in torch_compat.tree_leaves(targets) if isinstance(target, PackedWeight)]
-
-
-def _write(func: Any, written: list[PackedWeight], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _write(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.Tag.inplace_view in func.tags:
         raise ArgumentError(_PART_WRITTEN)
-    values = {id(weight): weight.dequantize() for weight in written}
-    args, kwargs = torch_compat.tree_map_only(PackedWeight, lambda each: values.get(id(each), each), (args, kwargs))
-    result = _unpacked(func, *args, **kwargs)
-    weights = {id(values[id(weight)]): _copy(None, weight, values[id(weight)]) for weight in written}
-    return torch_compat.tree_map_only(Tensor, lambda each: weights.get(id(each), each), result)
+    unpack = kitchen.QuantizedTensor.dequantize
+    result, written = in_place.run(kitchen.QuantizedTensor, func, args, kwargs, unpack, unpack)
+    for weight, values in written:
+        weight.copy_(values)
+    return result
 
 
 def _clone(func: Any, weight: PackedWeight, **_: Any) -> PackedWeight:

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bitfold._core import abi, native
+from bitfold._core.routes import thresholds
 
 SCRATCH_BYTES = 256 << 20
-_PAIRS_A_GROUP = 96
 
 
 @cache
@@ -25,7 +25,8 @@ def is_faster(matrix: abi.Matrix, groups: int, pairs: int, bias: Tensor | None, 
     """A bias would be added to rounded sums, so it rules this route out."""
     rows, cols = matrix.rows // groups, matrix.cols
     fits = 0 < 2 * rows * cols <= SCRATCH_BYTES and not (rows % 8 or cols % 8)
-    return bias is None and pairs >= _PAIRS_A_GROUP * groups and fits and _has_grouped_kernel(matrix.device, can_sort)
+    is_long = pairs >= thresholds.FEWEST_UNPACKED_PAIRS * groups
+    return bias is None and is_long and fits and _has_grouped_kernel(matrix.device, can_sort)
 
 
 def product(matrix: abi.Matrix, groups: int, x: Tensor, ids: Tensor) -> Tensor:
