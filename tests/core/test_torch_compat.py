@@ -11,7 +11,7 @@ LISTED = set(re.findall(r"`(_\w+)`", torch_compat.__doc__))
 MEMBERS = {*dir(torch.nn.Module()), "_orig_mod"}
 # A private name in one of torch's namespaces, or imported from one.
 QUALIFIED = re.compile(
-    r"\b(?:torch|aten|nn|Tensor)(?:\.\w+)*?\.(_[a-zA-Z]\w*)|from torch\S* import .*?\b(_[a-zA-Z]\w*)"
+    r"\b(?<!bitfold\.)(?:torch|aten|nn|Tensor)(?:\.\w+)*?\.(_[a-zA-Z]\w*)|from torch\S* import .*?\b(_[a-zA-Z]\w*)"
 )
 
 
