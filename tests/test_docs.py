@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 CODE = ("src", "csrc", "cmake", "packaging", "scripts", "bindings/rust/build.rs", "tests", "CMakeLists.txt")
 # A quoted name in Python, C++ or Rust, and what CMake and the shell read.
-VARIABLE = re.compile(r'(?:"|ENV\{|\$\{|option\()(BITFOLD_[A-Z_]*[A-Z])(?=["}: ])')
+VARIABLE = re.compile(r'(?:"|ENV\{|\$\{|option\()(BITFOLD_[A-Z0-9_]*[A-Z0-9])(?=["}: ])')
 
 
 def prose(page):
