@@ -9,6 +9,8 @@ set(BITFOLD_KERNELS "" CACHE PATH "For Windows: the folder of a Linux build, who
 option(BITFOLD_WERROR "Treat warnings as errors" OFF)
 option(BITFOLD_AS_RTX4090 "For tests: only Ampere's PTX, and any GPU is taken for an RTX 4090" OFF)
 
+include(cmake/examples.cmake)
+
 # scripts/release puts libraries from several toolchains into one wheel.
 if(BITFOLD_PREBUILT)
   install(DIRECTORY "${BITFOLD_PREBUILT}/" DESTINATION . USE_SOURCE_PERMISSIONS)

@@ -60,3 +60,13 @@ def test_each_problem_has_its_remedy(monkeypatch, fault, name, remedy):
     assert [check["name"] for check in report["checks"] if check["status"] == "problem"] == [name]
     assert not report["ok"]
     assert remedy in str(report)
+
+
+def test_the_prefix_for_c_programs_is_printed_if_it_is_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(abi, "header_path", lambda: tmp_path / "include/bitfold.h")
+    assert [check.status for check in checks._examples()] == ["note", "note"]
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "examples/c").mkdir(parents=True)
+    (tmp_path / "examples/c/Makefile").touch()
+    found = [(check.name, check.status, check.detail) for check in checks._examples()]
+    assert found == [("C prefix", "ok", str(tmp_path)), ("C examples", "ok", str(tmp_path / "examples"))]

@@ -49,7 +49,7 @@ def doctor() -> Report:
     checks = list(_versions())
     devices: list[str] = []
     try:
-        checks += [_library(), _header()]
+        checks += [_library(), _header(), *_examples()]
     except BitfoldError as error:
         remedy = "Unset BITFOLD_LIBRARY." if os.environ.get("BITFOLD_LIBRARY") else f"{_REBUILD}."
         checks.append(Check("library", "problem", str(error), remedy))
@@ -100,6 +100,16 @@ def _header() -> Check:
     if (path := abi.header_path()).is_file():
         return Check("header", "ok", str(path))
     return Check("header", "note", f"{path} is missing; only C programs need it", f"{_REBUILD}.")
+
+
+def _examples() -> Iterator[Check]:
+    """The folder that a C program is built against, and the examples in it."""
+    prefix = abi.header_path().parents[1]
+    for name, path, needed in (("C prefix", prefix, "lib"), ("C examples", prefix / "examples", "c/Makefile")):
+        if (path / needed).exists():
+            yield Check(name, "ok", str(path))
+        else:
+            yield Check(name, "note", f"{path / needed} is missing; only C programs need it", f"{_REBUILD}.")
 
 
 def _read(path: str) -> str:
