@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bitfold.checkpoint import casting, contents, selection
+from bitfold.checkpoint.addresses import hub_name
 from bitfold.checkpoint.files import FETCH_AGAIN, MAX_TENSORS, CheckpointError, check_limit, check_name, read_json
 from bitfold.checkpoint.folder import Folder
 from bitfold.checkpoint.guard import CONFIG
@@ -57,7 +58,7 @@ def locate(
     local_files_only: bool = False,
 ) -> tuple[Folder, str | None]:
     """The folder that `name` means, and the file in it if it names one. Nothing is read."""
-    text = os.fspath(name)
+    text, revision = hub_name(os.fspath(name), revision)
     path = Path(os.path.expanduser(text))
     parts = text.rstrip("/").split("/")
     file = None
