@@ -80,7 +80,6 @@ def test_workers_leave_loopback_only_for_other_machines(serve, flags, on_loopbac
 @pytest.mark.parametrize(
     ("arguments", "installed", "message"),
     [
-        (["org/model"], {}, 'neither is installed. Run pip install "vllm'),
         (["org/model", "--engine", "sglang"], {"vllm": "0.32.0"}, 'SGLang is not installed. Run pip install "sglang'),
         (["org/model"], {"vllm": "0.11.0"}, "does not support vLLM 0.11.0"),
         (["org/model"], {"vllm": "0.37.0rc1"}, "does not support vLLM 0.37.0rc1"),
@@ -92,6 +91,11 @@ def test_workers_leave_loopback_only_for_other_machines(serve, flags, on_loopbac
 )
 def test_refusals(serve, arguments, installed, message):
     assert message in serve(*arguments, **installed)
+
+
+def test_an_address_gives_the_engine_its_id_and_revision(serve):
+    words, _ = serve("https://huggingface.co/org/model/tree/v2", vllm="0.32.0")
+    assert words[5] == "org/model" and words[-2:] == ["--revision", "v2"]
 
 
 @pytest.mark.parametrize("name", ["BITFOLD_LAYOUT", "BITFOLD_EXACT"])

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from bitfold.cli import serve_transformers
 from bitfold.cli.handover import hand_over
 from bitfold.cli.options import Layout
 from bitfold.errors import ArgumentError
@@ -29,6 +30,7 @@ _SHORT = {"q": "quantization", "n": "nnodes", "dpa": "data-parallel-address", "d
 class EngineName(str, Enum):
     vllm = "vllm"
     sglang = "sglang"
+    transformers = "transformers"
 
 
 def command(
@@ -40,13 +42,15 @@ def command(
     verify: Annotated[bool, typer.Option("--verify", help="Check every weight as it loads.")] = False,
     skip: Annotated[list[str] | None, typer.Option(help="A layer to leave in bf16.", metavar="NAME")] = None,
 ) -> None:
-    """Serve an OpenAI-compatible API through vLLM or SGLang.
+    """Serve an OpenAI-compatible API through vLLM or SGLang, or without them through transformers.
 
     Flags not listed here go to the engine. It listens on 127.0.0.1 unless you pass --host.
     """
+    from bitfold.checkpoint.addresses import hub_name
     from bitfold.config import METHOD
     from bitfold.integrations.serving.settings import read_config
 
+    model, revision = hub_name(model)
     _check_model(model)
     flags = _flags(ctx.args)
     if (other := flags.get("quantization", METHOD)) != METHOD:
@@ -62,10 +66,13 @@ def command(
     }
     environment.update({name: value for name, value in asked.items() if value})
     read_config(environment)
+    if chosen is EngineName.transformers:
+        host = [] if "host" in flags else ["--host", LOOPBACK]
+        return serve_transformers.serve(os.path.expanduser(model), revision, [*host, *ctx.args], flags, environment)
     if not _spans_machines(flags):  # or else the workers' own ports would face the network
         environment.setdefault(f"{chosen.name.upper()}_HOST_IP", LOOPBACK)
 
-    ours = {"host": LOOPBACK, "quantization": METHOD}
+    ours = {"host": LOOPBACK, "quantization": METHOD} | ({"revision": revision} if revision else {})
     defaults = [word for name, value in ours.items() if name not in flags for word in (f"--{name}", value)]
     # -P keeps a folder named vllm in the working directory from being imported.
     start = (
@@ -114,9 +121,7 @@ def _choose(asked: EngineName | None) -> EngineName:
     from bitfold.integrations import sglang, vllm
 
     engines = {EngineName.vllm: vllm.ENGINE, EngineName.sglang: sglang.ENGINE}
-    chosen = asked or next((name for name, engine in engines.items() if engine.installed()), None)
-    if chosen is None:
-        commands = " or ".join(engine.install_command for engine in engines.values())
-        raise ArgumentError(f"Serving needs vLLM or SGLang, and neither is installed. Run {commands}")
-    engines[chosen].check_installed()
+    chosen = asked or next((name for name, engine in engines.items() if engine.installed()), EngineName.transformers)
+    if chosen in engines:
+        engines[chosen].check_installed()
     return chosen
