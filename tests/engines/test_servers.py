@@ -13,9 +13,20 @@ from engines.checks import (
     assert_small_kernels_are_ours,
     held,
     logged_bytes,
+    need_gpu,
 )
 
-INVARIANT = {"vllm": ("", {"VLLM_BATCH_INVARIANT": "1"}), "sglang": ("--enable-deterministic-inference", {})}
+UNSUPPORTED = {
+    "loader": dict.fromkeys(("vllm", "sglang"), ("--load-format dummy",) * 2),
+    "swapping": {
+        "vllm": ("--ubatch-size 2 --all2all-backend deepep_low_latency", "--enable-dbo or --ubatch-size"),
+        "sglang": ("--enable-cp-decode-attn-tp",) * 2,
+    },
+}
+INVARIANT = {
+    "vllm": ("", {"VLLM_BATCH_INVARIANT": "1"}),
+    "sglang": ("--enable-deterministic-inference --attention-backend triton", {}),
+}
 
 
 def test_smollm2_in_default_mode(engine, real_model):
@@ -73,9 +84,12 @@ def test_batch_invariance_needs_exact_mode(engine, tiny):
 
 
 def test_batch_invariance_in_exact_mode(engine, tiny):
+    if engine.name == "sglang":
+        need_gpu(engine)
     flag, variables = INVARIANT[engine.name]
-    run = engine.serve(tiny("moe"), f"{BITFOLD} {flag}", BITFOLD_EXACT="1", **variables)
-    assert_same(run, engine.serve(tiny("moe"), flag, **variables))
+    model = tiny("moe" if engine.device == "cuda" else "untied")  # vLLM has no such experts for a CPU
+    run = engine.serve(model, f"{BITFOLD} {flag}", BITFOLD_EXACT="1", **variables)
+    assert_same(run, engine.serve(model, flag, **variables))
 
 
 def test_missing_tensors_stop_the_start(engine, tiny, tmp_path):
@@ -104,7 +118,9 @@ def test_a_flipped_bit_stops_the_start(engine, tiny, packed, tmp_path):
     assert re.search(r"Tensor model\.\S+ in \S+ is damaged", run.log)
 
 
-def test_an_unsupported_setting_stops_the_start(engine, tiny):
-    run = engine.serve(tiny("tied"), f"{BITFOLD} --load-format dummy")
+@pytest.mark.parametrize("kind", UNSUPPORTED)
+def test_an_unsupported_setting_stops_the_start(engine, tiny, kind):
+    flags, named = UNSUPPORTED[kind][engine.name]
+    run = engine.serve(tiny("tied"), f"{BITFOLD} {flags}")
     assert run.answers["status"]
-    assert "Bitfold does not support --load-format dummy" in run.log
+    assert f"Bitfold does not support {named}" in run.log

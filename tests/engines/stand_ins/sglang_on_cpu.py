@@ -10,6 +10,9 @@ def platform():
 
 
 def register():
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda backend: 1  # data parallelism pads its batches
     sglang_speculation.register()
     # LoRA pins its host buffers, which needs a GPU's driver.
     torch.Tensor.pin_memory = lambda tensor: tensor

@@ -18,7 +18,7 @@ from vllm.platforms import current_platform
 
 from bitfold.config import BitfoldConfig
 from bitfold.integrations.serving.experts import ACTIVATIONS, UNPACKS_EXPERTS, UNUSUAL_EXPERTS, Experts, declare_like
-from bitfold.integrations.serving.layers import DenseMethod, handles, rearrange, unpacked, worth_packing
+from bitfold.integrations.serving.layers import DenseMethod, handles, marked, rearrange, unpacked, worth_packing
 
 _READ_DIRECTLY = "in_proj_qkvgfab fused_wkv_wgate eh_proj"
 _log = init_logger("vllm.bitfold")
@@ -73,7 +73,7 @@ class Dense(DenseMethod, LinearMethodBase):
         self.plain = plain if current_platform.is_cuda() else None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self.plain and handles(layer)["weight"].exact:
+        if self.plain and marked(layer) and handles(layer)["weight"].exact:
             self.plain.process_weights_after_loading(layer)  # notes which of its kernels suits the shape
 
 
