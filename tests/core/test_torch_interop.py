@@ -141,14 +141,14 @@ def test_a_write_that_others_would_miss_is_refused():
         shared.view(torch.int16).numpy()[0] = 0
 
 
-def test_a_collective_cannot_write_to_it():
+def test_a_reduction_cannot_write_to_it():
     import torch.distributed as dist
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
     try:
         with pytest.raises(BitfoldError, match="distributed"):
-            dist.broadcast(bitfold.pack(weight(128, 128)), 0)
+            dist.all_reduce(bitfold.pack(weight(128, 128)))
     finally:
         dist.destroy_process_group()
 

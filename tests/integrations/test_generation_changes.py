@@ -1,6 +1,7 @@
 """Code that a user has put into a model runs on every step, and Bitfold's own additions keep the fast step."""
 
 import functools
+import subprocess
 import sys
 
 import pytest
@@ -17,6 +18,7 @@ import bitfold
 from bitfold.integrations.transformers.generation import lean
 from bitfold.nn import mixed
 from support.tiny_decoders import DETAILS, assert_follows, decoder, prompts, same
+from support.torch_helpers import distance
 
 
 def home(model):
@@ -192,3 +194,39 @@ def test_a_write_to_an_fp32_norm_persists_or_raises():
     model.model.norm.register_forward_pre_hook(lambda norm, args: norm.weight.data.zero_())
     with pytest.raises(bitfold.BitfoldError, match="would be lost"):
         model(**prompts())
+
+
+def test_a_scale_that_a_processor_sets_is_followed(device, calls):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=8, target_modules=["v_proj", "up_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(bitfold.compress(decoder("llama", device)), config).eval()
+    layers, given = [each for each in model.modules() if hasattr(each, "set_scale")], prompts(device)
+
+    def run(last, **options):
+        def set_scale(ids, scores):
+            for each in layers:
+                each.set_scale("default", 1.0 if ids.shape[1] < given["input_ids"].shape[1] + 4 else last)
+            return torch.full_like(scores, -1e4).index_fill(1, ids[0, :1], 0)
+
+        out = model.generate(**given, max_new_tokens=8, logits_processor=[set_scale], **DETAILS, **options)
+        set_scale(given["input_ids"], out.logits[0])
+        return out.logits[-1]
+
+    followed, eager, unchanged = run(0.0), run(0.0, disable_compile=True), run(1.0)
+    assert distance(followed, eager) < 0.05 < distance(followed, unchanged)
+
+
+@pytest.mark.parametrize("bad", [-1, 10**6])
+def test_an_id_out_of_range_is_an_error(device, calls, bad):
+    model = bitfold.compress(decoder("llama", device))
+    with pytest.raises(bitfold.BitfoldError, match=f"has the id {bad}"):
+        model.generate(torch.tensor([[5, bad, 7]], device=device), max_new_tokens=3)
+
+
+@pytest.mark.gpu
+def test_a_forward_pass_stops_at_an_id_out_of_range():
+    """In a process of its own, since the failure spoils the CUDA context, as torch's does."""
+    program = "import bitfold, torch; table = bitfold.compress(torch.nn.Embedding(256, 256).cuda().bfloat16())"
+    program += "; print(table(torch.tensor([255]).cuda()).isfinite().all()); print(table(torch.tensor([256]).cuda()))"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ended.returncode and "True" in ended.stdout and "nan" not in ended.stdout and "assert" in ended.stderr

@@ -27,7 +27,7 @@ struct CUkern_st {
 namespace {
 
 CUctx_st contexts[] = {{0}, {1}};
-thread_local CUcontext current;
+thread_local CUcontext current, last_launched_in;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 bool initialised;
 
@@ -122,7 +122,10 @@ CUresult cuKernelSetAttribute(CUfunction_attribute, int bytes, CUkernel kernel, 
   return kernel->shared_limit[device] = bytes, say("enlarge %d %s %d", device, kernel->name.c_str(), bytes);
 }
 
+extern "C" int mock_last_launch_was_primary() { return last_launched_in == &contexts[last_launched_in->device]; }
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void**, void**) {
+  last_launched_in = current;
   const auto& kernel = *reinterpret_cast<CUkernel>(function);
   if (!current) return CUDA_ERROR_INVALID_CONTEXT;
   if (!spoils_capture()) return CUDA_ERROR_ILLEGAL_STATE;  // the thread's mode was not put back

@@ -70,16 +70,18 @@ def test_threads_share_one_load(run):
     assert [len(only(kind, lines)) for kind in ("load", "find", "launch")] == [1, 1, 8]
 
 
-def test_the_threads_context_is_put_back(run):
+def test_the_threads_context_is_kept_on_its_own_gpu_and_otherwise_put_back(run):
+    """The mock's contexts are their GPU's number, so the caller can make one."""
     program = """
 driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-for own in (None, 1234):
-    driver.cuCtxSetCurrent(ctypes.c_void_p(own))
+for own in (None, ctypes.c_int(0), ctypes.c_int(GPU)):
+    address = None if own is None else ctypes.addressof(own)
+    driver.cuCtxSetCurrent(ctypes.c_void_p(address))
     gate()
     driver.cuCtxGetCurrent(ctypes.byref(context))
-    print("context", context.value)
+    print("kept", context.value == address, driver.mock_last_launch_was_primary())
 """
-    assert only("context", run(program)) == [["None"], ["1234"]]
+    assert only("kept", run(program)) == [["True", "1"], ["True", "1"], ["True", "0"]]
 
 
 def test_a_launch_has_its_attributes_and_each_gpu_its_shared_memory(run):

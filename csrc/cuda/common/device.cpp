@@ -75,10 +75,14 @@ CUcontext primary_context(int ordinal) {
 
 }  // namespace
 
+// A caller's own context on this GPU stays, such as a green one: the null stream means another stream in each context.
 DeviceScope::DeviceScope(int device) {
   const CUcontext primary = primary_context(device);
   check(driver().cuCtxGetCurrent(&previous_));
   changed_ = previous_ != primary;
+  if (CUdevice current; changed_ && previous_ && driver().cuCtxGetDevice(&current) == CUDA_SUCCESS) {
+    changed_ = current != device_at(device).handle;
+  }
   if (changed_) check(driver().cuCtxSetCurrent(primary));
 }
 

@@ -27,6 +27,7 @@ STORAGE_IDENTITY = ("_cdata", "_weak_ref", "_fix_weakref")  # what weak referenc
 TYPED_STORAGE = "_typed_storage"  # the method behind `Tensor.storage`, which torch's own code calls
 
 any_autocast_enabled = torch._C._is_any_autocast_enabled
+assert_on_device = torch._assert_async
 contiguous_strides = torch._prims_common.make_contiguous_strides_for
 dispatch_modes_active = torch._C._len_torch_dispatch_stack
 forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr

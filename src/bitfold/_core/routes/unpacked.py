@@ -1,34 +1,16 @@
 """The route for long inputs on a GPU: unpack a bounded slice of rows, and let cuBLAS multiply it."""
 
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from bitfold._core import abi, native
 
-# With a bias, cuBLAS may round a small product twice.
+# cuBLAS splits K only where the output has too few tiles to fill the GPU, and may then round partial sums to bf16.
+# torch's setting against that is the whole process's, so such outputs are asked for in fp32 instead.
 _SMALL_OUTPUT = 1 << 22
 _HEADER_BYTES = 64
-
-_switch = threading.Lock()
-
-
-@contextmanager
-def _fp32_sums() -> Iterator[None]:
-    """By default cuBLAS may round split-K partial sums to bf16. The setting is global, hence the lock."""
-    settings = torch.backends.cuda.matmul
-    with _switch:
-        allowed = settings.allow_bf16_reduced_precision_reduction
-        if allowed:
-            settings.allow_bf16_reduced_precision_reduction = False
-        try:
-            yield
-        finally:
-            if allowed:
-                settings.allow_bf16_reduced_precision_reduction = True
 
 
 def _slices(blob: Tensor, matrix: abi.Matrix, slice_rows: int) -> Iterator[tuple[slice, Tensor]]:
@@ -47,12 +29,13 @@ def _slices(blob: Tensor, matrix: abi.Matrix, slice_rows: int) -> Iterator[tuple
 
 def product(blob: Tensor, matrix: abi.Matrix, x: Tensor, bias: Tensor | None, y: Tensor, slice_rows: int) -> None:
     """Writes x W^T + bias to `y`. cuBLAS takes a leading dimension, so slices land in their columns uncopied."""
-    with _fp32_sums():
-        for rows, weights in _slices(blob, matrix, slice_rows):
-            out = y[:, rows]
-            if bias is None:
-                torch.mm(x, weights.t(), out=out)
-            elif out.numel() <= _SMALL_OUTPUT:
-                torch.add(torch.mm(x, weights.t(), out_dtype=torch.float32), bias[rows], out=out)
-            else:
-                torch.addmm(bias[rows], x, weights.t(), out=out)
+    may_round = bias is not None or torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+    for rows, weights in _slices(blob, matrix, slice_rows):
+        out = y[:, rows]
+        if may_round and out.numel() <= _SMALL_OUTPUT:
+            sums = torch.mm(x, weights.t(), out_dtype=torch.float32)
+            out.copy_(sums) if bias is None else torch.add(sums, bias[rows], out=out)
+        elif bias is None:
+            torch.mm(x, weights.t(), out=out)
+        else:
+            torch.addmm(bias[rows], x, weights.t(), out=out)

@@ -39,6 +39,8 @@ def run(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) ->
         return result
     if func is aten.record_stream.default:
         return args[0].blob.record_stream(args[1])
+    if func.namespace == "c10d" and func.overloadpacket.__name__ == "broadcast_":
+        return _broadcast(func, *args, **kwargs)
     collective = func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_")
     # These write to their first argument, though their schemas do not say so.
     if collective and any(isinstance(each, PackedTensor) for each in tree_leaves(args[0])):
@@ -56,6 +58,20 @@ def run(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) ->
             return _write(func, args, kwargs)
     args, kwargs = tree_map_only(PackedTensor, PackedTensor._dense, (args, kwargs))
     return func(*args, **kwargs)
+
+
+def _broadcast(func: Any, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+    """DistributedDataParallel starts with this. Ranks' packs may differ in size, so the weights travel unpacked."""
+    plain = [each.unpack() if isinstance(each, PackedTensor) else each for each in tensors]
+    _, work = func(plain, *args, **kwargs)
+    # A synchronous call may give no work to wait for.
+    if (pending := torch.distributed.Work.unbox(work)) is not None:
+        pending.wait()
+    for tensor, received in zip(tensors, plain, strict=True):
+        if tensor is not received and not torch.equal(tensor.unpack().view(torch.uint8), received.view(torch.uint8)):  # type: ignore[attr-defined]
+            with WRITING:
+                _write(aten.copy_.default, (tensor, received), {})
+    return tensors, work
 
 
 def _alias(packed: PackedTensor, like: Tensor, is_slice: bool) -> PackedTensor:
@@ -96,6 +112,8 @@ def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             raise ArgumentError(f"{func} cannot resize a packed tensor to {tuple(values.shape)}. Leave out= out.")
     for store, matrix in matrices.items():
         store.write(matrix)
+    for packed, _ in written:
+        packed._handle.write_through()
     return result
 
 
@@ -183,7 +201,13 @@ for _name in ("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strid
 
 @_handles(aten.embedding.default)
 def _embedding(weight: Tensor, ids: Tensor, *_: Any) -> Tensor | None:
-    return weight.lookup(ids) if isinstance(weight, PackedTensor) and weight.dim() == 2 else None
+    if not isinstance(weight, PackedTensor) or weight.dim() != 2:
+        return None
+    rows = weight.lookup(ids)
+    if ids.is_cuda and rows.numel():
+        # The look-up gives NaNs for an id out of range. This fails on the device, as torch's does, with no wait.
+        torch_compat.assert_on_device(((ids >= 0) & (ids < len(weight))).all(), "An id is outside the embedding.")
+    return rows
 
 
 def _may_fuse(x: Tensor, weight: PackedTensor) -> bool:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bitfold._core import abi, ops, torch_compat
 from bitfold._core.native import Header
+from bitfold._core.tensor.following import Source
 from bitfold._core.tensor.storage import TypedPackedStorage, seal
 from bitfold._core.tensor.store import Store, holds_bytes
 from bitfold._pickles import released, stable
@@ -34,6 +35,31 @@ class _Handle:
 
     store: Store
     of_parameter: bool = False  # whether a parameter has handed it out as its `.data`, and still uses it
+    source: Source | None = None
+    whole: Any = None  # makes the tensor that `source` was assigned to, from a store
+
+    def write_through(self) -> None:
+        if self.source and (tensor := self.source.tensor()) is not None:
+            tensor.copy_(self.whole(self.store)._dense())
+
+
+class _Following(_Handle):
+    """A handle with a `source`. It is a class of its own so that no other product pays for the look."""
+
+    __slots__ = ()
+
+    @property  # type: ignore[override]
+    def store(self) -> Store:
+        if not (self.source and self.source.follow()):
+            self.__class__, self.source = _Handle, None  # type: ignore[assignment]
+        return _STORE.__get__(self)  # type: ignore[no-any-return]
+
+    @store.setter
+    def store(self, store: Store) -> None:
+        self.__class__, self.source, self.store = _Handle, None, store  # type: ignore[assignment]
+
+
+_STORE = vars(_Handle)["store"]
 
 
 class PackedTensor(Tensor):
@@ -210,7 +236,8 @@ class PackedTensor(Tensor):
             self._handle.of_parameter, self._handle = False, _Handle(store)
             seal(self, self._handle)
             self.detach().copy_(value)
-            return
+            return self._follow(value)
+        given = value
         if not isinstance(value, PackedTensor):
             if value.dtype != torch.bfloat16 or value.dim() < 2 or not (value.is_cpu or value.is_cuda):
                 if isinstance(self, torch.nn.Parameter) and value.dtype != torch.bfloat16:
@@ -224,6 +251,14 @@ class PackedTensor(Tensor):
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.__dict__.update({name: value.__dict__[name] for name in _STATE})
         self.__dict__.pop("_rows", None)
+        self._follow(given)
+
+    def _follow(self, value: Tensor) -> None:
+        if isinstance(value, PackedTensor) or value.is_inference():  # the second counts no writes
+            return
+        handle, store = self._handle, self._store
+        handle.whole = whole = partial(self._over, shape=self.shape, stride=self.stride(), origin=self._origin)
+        handle.source, handle.__class__ = Source(value, lambda new: whole(store).copy_(new)), _Following
 
     def _joins_siblings(self, value: Tensor) -> bool:
         """Whether `value` is new values for a merged sibling. Alone, it would leave dead rows in the shared pack."""

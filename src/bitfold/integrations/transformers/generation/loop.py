@@ -55,7 +55,11 @@ def sample(model: Any, input_ids: Tensor, **arguments: Any) -> Any:
         if input_ids.is_cuda:
             stack.enter_context(torch.cuda.device(input_ids.device))
             recorder = stack.enter_context(graphs.recorder(input_ids.get_device()))
-        steps, report = Steps(model, kwargs, longest - input_ids.shape[1] - 1, recorder), _Report(unfinished)
+        watchful = any(
+            not type(each).__module__.startswith("transformers.")
+            for each in (*process, *criteria, *filter(None, [streamer]))
+        )
+        steps, report = Steps(model, kwargs, longest - input_ids.shape[1] - 1, recorder, watchful), _Report(unfinished)
         stack.callback(steps.close, detailed or getattr(kwargs[key], "_is_user_defined", False))
         logits, going = steps.prompt(input_ids, settings), True
         while going:

@@ -1,6 +1,8 @@
 """Runs a model's prompt and then its decode steps, over a cache that stays in place between two captures."""
 
 import copy
+import operator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -23,7 +25,11 @@ GROWTH = 256
 class Steps:
     """One call of `generate()`. Without a recorder, it runs the same steps uncaptured."""
 
-    def __init__(self, model: Any, kwargs: dict[str, Any], steps: int, recorder: Recorder | None) -> None:
+    def __init__(
+        self, model: Any, kwargs: dict[str, Any], steps: int, recorder: Recorder | None, watchful: bool
+    ) -> None:
+        """`watchful` says that code of the user's runs between steps, which may set an attribute of the model."""
+        self.watchful, self.settings = watchful, list[Any]()
         self.model, self.recorder, self.steps_left = model, recorder, steps
         self.key = checks.cache_key(kwargs)
         self.given = kwargs[self.key]
@@ -51,21 +57,33 @@ class Steps:
         self.positions = positions[:, -1:].expand(len(input_ids), 1).clone()
         self.tokens = input_ids.new_empty(len(input_ids), 1)
         self.cache._room = positions.shape[1] + min(self.steps_left, GROWTH)
+        if self.decoder and input_ids.numel():
+            # Otherwise the device would stop at it, and take the whole CUDA context along.
+            rows, (least, most) = len(self.decoder.embed.weight), torch.stack(input_ids.aminmax()).tolist()
+            if least < 0 or most >= rows:
+                raise ArgumentError(
+                    f"The prompt has the id {least if least < 0 else most}, and the model has {rows} tokens. "
+                    "Use the model's own tokenizer, or call resize_token_embeddings."
+                )
         if self.decoder and self._is_plain(input_ids, settings):
             logits = self.decoder(input_ids, positions, self._attend_prompt)
         else:
             logits = self.model._prefill(input_ids, settings, self.kwargs).logits[:, -1]
         self.length = self.kept = max(layer.get_seq_length() for layer in self._layers())
         self.events, self.weights = _events(), _weights(self.model)
+        self.modules = lean.modules_of(self.model) if self.watchful else []
+        self.settings = _settings(self.modules)
         return logits
 
     def step(self, tokens: Tensor) -> Tensor:
         """Queues the step for `tokens`. The next one overwrites its logits, and it counts only after `keep`."""
-        if (events := _events()) != self.events:
+        was_set = not _same(_settings(self.modules), self.settings)
+        if (events := _events()) != self.events or was_set:
             self.events = events
-            self._follow_changes()
+            self._follow_changes(was_set)
         if not self.clock or self.length == self.clock.capacity:
             self._grow()
+        replays = self.logits is not None
         self.tokens.copy_(tokens[:, None])
         if self.recorder and self.warm and self.logits is None:
             self._capture(self.recorder)
@@ -73,6 +91,8 @@ class Steps:
             self.recorder.replay()
         logits = self._run() if self.logits is None else self.logits
         self.length, self.steps_left, self.warm = self.length + 1, self.steps_left - 1, True
+        if not replays:  # The model's own code has run, and may have set some.
+            self.settings = _settings(self.modules)
         return logits
 
     def keep(self) -> None:
@@ -90,12 +110,12 @@ class Steps:
             elif isinstance(layer, PagedLayer | FixedLayer):
                 layers[index] = layer.restore(self.blanks[index], self.kept if layer.clock else layer.length)
 
-    def _follow_changes(self) -> None:
+    def _follow_changes(self, was_set: bool) -> None:
         """A logits processor, a streamer or another thread may have changed the model since the last step."""
         weights, self.weights = self.weights, _weights(self.model)
         reason = checks.module_obstacle(self.model, self.tokens.device)
-        if not reason and weights != self.weights:
-            self.logits = None  # The graph reads the old packs, which may have been freed.
+        if not reason and (was_set or weights != self.weights):
+            self.logits = None  # The graph holds the old values, and packs that may have been freed.
             if self.decoder and not lean.fits(self.model):
                 reason = "its weights are of another kind"
             elif self.decoder:
@@ -183,6 +203,25 @@ def _events() -> tuple[int, int]:
 def _weights(model: Any) -> list[int]:
     found = (each for module in lean.modules_of(model) for each in module._parameters.values() if each is not None)
     return [each._store.serial if isinstance(each, PackedTensor) else each.data_ptr() for each in found]
+
+
+def _settings(modules: list[Any]) -> list[Any]:
+    """Every attribute, and what PEFT keeps in an attribute's dict or list: an adapter's scale, and which are active."""
+    found: list[Any] = []
+    for module in modules:
+        found += (state := vars(module)).values()
+        if "_active_adapter" in state:
+            scales = state.get("scaling")
+            found += [*(scales.values() if isinstance(scales, dict) else ()), *state.get("merged_adapters", ())]
+    return found
+
+
+def _same(now: list[Any], before: list[Any]) -> bool:
+    """A processor may set the same number at every step, which is no reason to capture again."""
+    if len(now) != len(before):
+        return False
+    changed = compress(zip(now, before, strict=True), map(operator.is_not, now, before))
+    return all(type(new) is type(old) and isinstance(new, int | float | str) and new == old for new, old in changed)
 
 
 def _blank(layer: Any) -> Any:
