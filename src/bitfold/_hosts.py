@@ -15,12 +15,17 @@ _PACKED = "bitfold._core.tensor"  # a process that never imports it holds no pac
 _PLUG_INS = {
     "bitfold.integrations.transformers.method": {"transformers.quantizers"},
     "bitfold.integrations.diffusers.method": {"diffusers.quantizers"},
+    "bitfold.integrations.transformers.entry": {"transformers.modeling_utils"},
+    "bitfold.integrations.diffusers.entry": {"diffusers.models.modeling_utils"},
+    "bitfold.integrations.diffusers.single_file": {"diffusers.loaders.single_file_utils"},
     "bitfold.integrations.transformers.patches": {"transformers.modeling_utils", _PACKED},
     "bitfold.integrations.diffusers.patches": {"diffusers.models.modeling_utils", _PACKED},
     "bitfold.integrations.savers.safetensors": {"safetensors.torch", _PACKED},
     "bitfold.integrations.savers.accelerate": {"accelerate", _PACKED},
     "bitfold.integrations.savers.hub": {"huggingface_hub.serialization", _PACKED},
-    "bitfold.integrations.accelerate": {"accelerate", _PACKED},
+    "bitfold.integrations.accelerate": {"accelerate"},
+    "bitfold.integrations.data_parallel": {_PACKED},
+    "bitfold.integrations.fsdp": {"torch.distributed.fsdp", _PACKED},
     "bitfold.integrations.flops": {"torch.utils.flop_counter", _PACKED},
     "bitfold.integrations.peft": {"peft", _PACKED},
 }

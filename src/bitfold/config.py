@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from enum import StrEnum
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
 from bitfold import formats
+from bitfold._pickles import stable
 from bitfold.errors import ArgumentError
 
 
@@ -21,6 +22,7 @@ METHOD = _Method.BITFOLD.value  # the `quant_method` of a packed folder
 SKIPPED = "named in skip"
 
 
+@stable
 @dataclass
 class BitfoldConfig:
     """How a model is packed. It is also the `quantization_config` of transformers and diffusers."""
@@ -31,6 +33,7 @@ class BitfoldConfig:
     verify: bool = False  # also decode each tensor of a packed folder, and check it against its source's SHA-256
     skip: Sequence[str] = ()  # weights or modules to leave unpacked: "lm_head", "layers.0", "*.router"
     fast_generate: bool = True  # let `generate()` replay CUDA graphs
+    save_packed: bool | None = None  # whether `model.save_pretrained` writes packs; None: if the host's loader made it
 
     quant_method: ClassVar[str] = _Method.BITFOLD
 
@@ -40,7 +43,7 @@ class BitfoldConfig:
         if not isinstance(skip, list | tuple | set | frozenset) or not all(isinstance(each, str) for each in skip):
             raise ArgumentError('skip takes names of weights or modules, or patterns such as "*.router".')
         self.skip = tuple(skip)
-        for name in ("exact", "merge", "verify", "fast_generate"):
+        for name in ("exact", "merge", "verify", "fast_generate", "save_packed"):
             if isinstance(value := getattr(self, name), str):  # "false" would count as true
                 raise ArgumentError(f"{name} is True or False, not the text {value!r}.")
 
@@ -50,6 +53,8 @@ class BitfoldConfig:
         loose = cls(**flags)
         if config is None:
             return loose
+        if isinstance(config, dict) and config.get("quant_method", METHOD) == METHOD:
+            config = cls.from_dict(config)
         if not isinstance(config, BitfoldConfig):
             raise ArgumentError(f"Bitfold takes a BitfoldConfig, not a {type(config).__name__}.")
         if loose != cls():
@@ -66,6 +71,10 @@ class BitfoldConfig:
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": METHOD, **asdict(self), "skip": list(self.skip)}
 
+    def saving_packed(self) -> "BitfoldConfig":
+        """The settings as a host's own loader takes them."""
+        return replace(self, save_packed=self.save_packed is not False)
+
     @property
     def merges(self) -> bool:
         """A merged product sums in another order than torch's, so exact mode has none."""
@@ -73,6 +82,15 @@ class BitfoldConfig:
 
     def skips(self, name: str) -> bool:
         return any(matches(name, pattern) for pattern in self.skip)
+
+
+def method_of(quantization: Any) -> object:
+    """The method of a host's `quantization_config`, which is an object, a dict or None."""
+    return (
+        quantization.get("quant_method")
+        if isinstance(quantization, dict)
+        else getattr(quantization, "quant_method", None)
+    )
 
 
 def matches(name: str, pattern: str) -> bool:

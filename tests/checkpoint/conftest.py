@@ -1,6 +1,6 @@
 import pytest
 
-from bitfold.checkpoint import packing, resolve
+from bitfold.checkpoint import hub, packing, resolve
 from support.checkpoints import write_shards
 from support.hub import mock_hub
 
@@ -18,6 +18,6 @@ def packed(source, tmp_path):
 
 @pytest.fixture
 def empty_hub(tmp_path, monkeypatch):
-    monkeypatch.setattr("bitfold.checkpoint.hub._PAUSES", (0, 0))
+    monkeypatch.setitem(hub._RETRIES, "base_wait_time", 0)
     with mock_hub(tmp_path / "cache", monkeypatch) as server:
         yield server

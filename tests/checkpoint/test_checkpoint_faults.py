@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import bitfold
-from bitfold.checkpoint import CheckpointError, files, packing, resolve, save, staging, threads
+from bitfold.checkpoint import CheckpointError, atomic_output, files, header, packing, resolve, save_file, threads
 from support.checkpoints import cli, contents, flip_bit, matrix, same_bits, tensors, write_model
+from support.torch_helpers import tiny_model
 
 FIRST = "model-00001-of-00002.safetensors"
 
@@ -89,29 +90,19 @@ def test_an_adapter_beside_the_weights_travels_with_them(source, tmp_path):
 
 
 def test_no_writer_publishes_what_the_reader_refuses(source, tmp_path, monkeypatch):
-    with pytest.raises(CheckpointError, match="not written.*not a plain path"):
-        save(tmp_path / "out", tensors().items(), lambda folder: (folder / "a\nb").touch())
     with pytest.raises(bitfold.BitfoldError, match="no bf16 weights"):
-        save(tmp_path / "out", [("w", matrix(64, 256).half())])
-    monkeypatch.setattr(files, "MAX_JSON_BYTES", 1000)
-    cli("pack", source, tmp_path / "out").refused("not written", tmp_path / "out" / "bitfold.json", "limit is 1,000")
+        bitfold.save_pretrained(tiny_model().half(), tmp_path / "out")
+    monkeypatch.setattr(files, "MAX_JSON_BYTES", 500)
+    cli("pack", source, tmp_path / "out").refused("not written", tmp_path / "out" / "bitfold.json", "limit is 500")
+    monkeypatch.setattr(header, "MAX_HEADER_BYTES", 500)
     with pytest.raises(CheckpointError, match="not written"):
-        save(tmp_path / "out", tensors().items())
+        save_file(tmp_path / "out.safetensors", tensors())
     assert os.listdir(tmp_path) == ["source"]
-
-
-def test_a_part_s_config_tells_its_true_type(tmp_path):
-    def config(folder):
-        (folder / "config.json").write_text('{"dtype": "bfloat16"}')
-
-    with staging.staged(tmp_path / "pipeline") as work:
-        save(work / "encoder", [("w", matrix(64, 256).half())], config)
-    assert resolve(tmp_path / "pipeline" / "encoder").config == {"dtype": "float16"}
 
 
 @pytest.mark.parametrize("stem", ["x" * 60, "x" * 250, "模" * 84])
 def test_outputs_with_a_long_common_start_do_not_collide(source, tmp_path, stem):
-    with staging.staged(tmp_path / f"{stem}-a"):
+    with atomic_output.staged(tmp_path / f"{stem}-a"):
         assert cli("pack", source, tmp_path / f"{stem}-b").status == 0
     assert len(os.listdir(tmp_path)) == 3
 
@@ -142,36 +133,9 @@ def test_running_again_finishes_after_a_kill_between_renames(source, packed, tmp
         assert cli("pack", source, out).status == 0 and contents(out) == contents(packed)
 
 
-def test_a_save_that_replaces_leaves_the_old_model_or_the_new(packed, tmp_path):
-    def write(out, device="cpu"):
-        save(
-            out,
-            [("new", matrix(64, 256).to(device))],
-            lambda folder: (folder / "config.json").write_text("{}"),
-            replace=True,
-        )
-
-    before = contents(packed)
-    killed = each_kill(write, packed, tmp_path / "killed")
-    assert list(resolve(packed).tensors) == ["new"] and cli("verify", packed).status == 0
-    assert contents(packed).keys() == {*contents(write_model(tmp_path / "plain")), "bitfold.json", "config.source.json"}
-    assert len(killed) == 10
-    for out in killed:
-        with pytest.raises(bitfold.BitfoldError, match="meta"):
-            write(out, "meta")
-        assert contents(out) == before
-
-
-def test_a_save_does_not_orphan_another_variant(packed):
-    before = contents(packed)
-    with pytest.raises(CheckpointError, match="other packed weights"):
-        save(packed, tensors().items(), stem="model.ema", replace=True)
-    assert contents(packed) == before
-
-
 def test_the_output_does_not_depend_on_the_threads(tmp_path, monkeypatch):
     source = write_model(tmp_path / "source", {f"w{i}": matrix(16 * (1 + i * 7 % 23), 256, seed=i) for i in range(40)})
     for number in (1, 8):
-        monkeypatch.setattr("bitfold.checkpoint.encoding.THREADS", number)
+        monkeypatch.setattr("bitfold.checkpoint.file_writer.THREADS", number)
         packing.pack(resolve(source), tmp_path / str(number))
     assert contents(tmp_path / "1") == contents(tmp_path / "8")

@@ -47,12 +47,16 @@ def test_it_needs_nothing_beside_it(plain, file, tmp_path):
         assert opened.metadata().items() > METADATA.items() == resolve(moved).metadata.items()
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("layout", ["compact", "fast"])
-def test_the_golden_files_follow_the_specification(layout, tmp_path):
-    data, source = ((GOLDEN / f"{name}.safetensors").read_bytes() for name in (layout, "source"))
+def test_the_golden_files_follow_the_specification(layout, version, tmp_path):
+    golden = GOLDEN / f"manifest-{version}" / f"{layout}.safetensors"
+    data, source = golden.read_bytes(), (GOLDEN / "source.safetensors").read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:start])
-    (entry,) = json.loads(header["__metadata__"]["bitfold.manifest"])["weights"].values()
+    manifest = json.loads(header["__metadata__"]["bitfold.manifest"])
+    (entry,) = manifest["weights"].values() if version == 1 else [manifest]
+    assert manifest["version"] == version
     text = entry["source_header"].encode()
     rebuilt = len(text).to_bytes(8, "little") + text
     for name in sorted(entry["tensors"], key=lambda name: json.loads(text)[name]["data_offsets"]):
@@ -64,9 +68,31 @@ def test_the_golden_files_follow_the_specification(layout, tmp_path):
         assert hashlib.sha256(stored).hexdigest() == record["sha256"]
         rebuilt += stored
     assert rebuilt == source
-    assert cli("unpack", GOLDEN / f"{layout}.safetensors", tmp_path / "back.safetensors").status == 0
+    assert cli("unpack", golden, tmp_path / "back.safetensors").status == 0
     assert cli("pack", GOLDEN / "source.safetensors", tmp_path / "again.safetensors", "--layout", layout).status == 0
-    assert contents(tmp_path) == {"back.safetensors": source, "again.safetensors": data}
+    newest = (GOLDEN / "manifest-2" / golden.name).read_bytes()
+    assert contents(tmp_path) == {"back.safetensors": source, "again.safetensors": newest}
+
+
+def test_the_golden_shards_of_a_host_s_save_follow_the_specification():
+    source, tables = load_file(GOLDEN / "source.safetensors"), []
+    for shard in sorted((GOLDEN / "manifest-2/saved").glob("*.safetensors")):
+        with safe_open(shard, "pt") as file:
+            manifest = json.loads(file.metadata()["bitfold.manifest"])
+            assert manifest["version"] == 2 and "source_header" not in manifest
+            tables.append(manifest["tensors"])
+            for name in file.keys():  # noqa: SIM118
+                record, stored = (
+                    manifest["tensors"][name],
+                    file.get_tensor(name).reshape(-1).view(torch.uint8).numpy().tobytes(),
+                )
+                assert xxhash.xxh3_64_hexdigest(stored) == record["xxh3"]
+                decoded = reference.decode(stored).tobytes() if record["layout"] else stored
+                assert decoded == source[name].reshape(-1).view(torch.uint8).numpy().tobytes()
+    assert len(tables) == 2 and tables[0] == tables[1] and tables[0].keys() == source.keys()
+    assert all(
+        same_bits(value, source[name]) for name, value in resolve(GOLDEN / "manifest-2/saved").stream(verify=True)
+    )
 
 
 def test_what_a_file_cannot_hold_is_reported_or_refused(source, file, tmp_path):
@@ -80,6 +106,12 @@ def test_what_a_file_cannot_hold_is_reported_or_refused(source, file, tmp_path):
     assert resolve(one).packed and same_bits(resolve(one).read("a.weight"), tensors()["a.weight"])
 
 
+def test_a_manifest_that_was_copied_onto_plain_tensors_is_ignored(plain, file, tmp_path):
+    with safe_open(file, "pt") as opened:
+        save_plain(load_file(plain), tmp_path / "copy.safetensors", opened.metadata())
+    assert not resolve(tmp_path / "copy.safetensors").packed
+
+
 def test_damage_is_named(file):
     whole = file.read_bytes()
     for position, words in [(-600, ["b.weight", "checksum"]), (whole.index(b"source_header") + 40, ["manifest"])]:
@@ -87,7 +119,7 @@ def test_damage_is_named(file):
         cli("verify", file).refused(*words)
         cli("unpack", file, file.with_name("back.safetensors")).refused(*words)
         flip_bit(file, position)
-    file.write_bytes(whole.replace(b'version\\":1', b'version\\":7'))
+    file.write_bytes(whole.replace(b'version\\":2', b'version\\":7'))
     cli("verify", file).refused("version 7", "Upgrade")
     assert len(os.listdir(file.parent)) == 2
 

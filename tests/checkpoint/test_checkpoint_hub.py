@@ -135,3 +135,8 @@ def test_a_passing_fault_is_retried(hub, tmp_path, monkeypatch, method, ending, 
     fail(hub, faults := [fault], method, ending)
     assert_packs_whole(hub, tmp_path)
     assert not faults
+
+
+def test_force_download_mends_the_cache(hub):
+    flip_bit(resolve("owner/model").folder / FIRST, 12)
+    assert same_bits(resolve("owner/model", force_download=True).read("a.weight"), tensors()["a.weight"])

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torch
 import xxhash
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import bitfold
-from bitfold.checkpoint import CheckpointError, packing, resolve, save, saving, staging, verifying
+from bitfold.checkpoint import CheckpointError, atomic_output, packing, resolve, state_dicts, verifying
 from support import reference
 from support.checkpoints import (
     break_decoding,
@@ -26,6 +26,7 @@ from support.checkpoints import (
     tensors,
     write_model,
 )
+from support.torch_helpers import tiny_model
 
 
 def script(code, *arguments):
@@ -38,10 +39,11 @@ def script(code, *arguments):
 def test_a_reader_needs_only_the_documents(tmp_path, layout):
     source = write_model(tmp_path / "source", tensors() | {"0 odd": torch.ones(3, dtype=torch.uint8)})
     cli("pack", source, tmp_path / "packed", "--layout", layout, "--json").json()
-    manifest = json.loads((tmp_path / "packed" / "bitfold.json").read_text())
-    file, data = manifest["weights"]["model.safetensors"], (tmp_path / "packed" / "model.safetensors").read_bytes()
+    data = (tmp_path / "packed" / "model.safetensors").read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
-    header, source_header = json.loads(data[8:start]), file["source_header"].encode()
+    header = json.loads(data[8:start])
+    file = json.loads(header["__metadata__"]["bitfold.manifest"])
+    source_header = file["source_header"].encode()
     rebuilt = len(source_header).to_bytes(8, "little") + source_header
     for name in sorted(file["tensors"], key=lambda name: json.loads(source_header)[name]["data_offsets"]):
         record, (first, end) = file["tensors"][name], header[name]["data_offsets"]
@@ -121,7 +123,7 @@ def test_output_that_appears_meanwhile_is_kept(source, tmp_path):
 
 
 def test_two_writers_do_not_share_an_output(source, tmp_path):
-    with staging.staged(tmp_path / "out") as work:
+    with atomic_output.staged(tmp_path / "out") as work:
         (work / "first").write_text("first")
         cli("pack", source, tmp_path / "out").refused("Another process")
     assert contents(tmp_path / "out") == {"first": b"first"}
@@ -162,8 +164,8 @@ def test_running_again_finishes_the_job(source, packed, tmp_path, command, endin
 
 
 def test_too_little_room_is_refused_at_the_start(source, tmp_path, monkeypatch):
-    usage = staging.shutil.disk_usage(tmp_path)
-    monkeypatch.setattr(staging.shutil, "disk_usage", lambda path: usage._replace(free=1000))
+    usage = atomic_output.shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(atomic_output.shutil, "disk_usage", lambda path: usage._replace(free=1000))
     cli("pack", source, tmp_path / "out").refused("needs at least")
     assert os.listdir(tmp_path) == ["source"]
 
@@ -227,16 +229,19 @@ def test_the_wrong_kind_of_folder(source, packed, tmp_path):
     cli("unpack", packed, tmp_path / "out.safetensors").refused("several weight files")
 
 
-def test_save_streams_into_shards(tmp_path, monkeypatch, device):
-    monkeypatch.setattr(saving, "SHARD_BYTES", 20000)
+def test_a_host_may_deal_the_stored_tensors_into_any_shards(tmp_path, device):
     plain = {"flag": torch.tensor([True]), **tensors(), "fp32": torch.ones(3), "tiny": matrix(2, 2), "none": matrix(0)}
     plain["turned"] = matrix(256, 64).T
     given = {name: value.to(device) for name, value in plain.items()}
     given |= {name: bitfold.pack(given[name], "fast") for name in ("a.weight", "tiny")}
     given["turned"] = bitfold.pack(given["turned"].T, "fast").T
-    save(tmp_path / "saved", iter(given.items()), lambda folder: (folder / "config.json").write_text('{"a": 1}'))
+    state, metadata = state_dicts.stored_form(given.items(), "compact", {})
+    (tmp_path / "saved").mkdir()
+    for number in range(3):
+        shard = tmp_path / f"saved/model-{number + 1}-of-3.safetensors"
+        save_file(dict(list(state.items())[number::3]), shard, metadata)
     saved = resolve(tmp_path / "saved")
-    assert len(saved.shards) > 2 and saved.config == {"a": 1} and verifying.verify(saved) == []
+    assert len(saved.shards) > 2 and verifying.verify(saved) == []
     layouts = {name: info.layout for name, info in saved.tensors.items() if info.layout}
     assert layouts == {"a.weight": "fast", "b.weight": "compact", "turned": "fast"}
     packing.unpack(saved, tmp_path / "back")
@@ -247,17 +252,20 @@ def test_save_streams_into_shards(tmp_path, monkeypatch, device):
     assert all(same_bits(back[name], plain[name]) for name in plain)
 
 
-def test_save_joins_a_tokenizer_but_replaces_nothing(tmp_path):
-    (tmp_path / "tokenizer.json").write_text("{}")
-    with pytest.raises(CheckpointError, match="tokenizer.json already exists"):
-        save(tmp_path, tensors().items(), lambda folder: (folder / "tokenizer.json").write_text("[]"))
+def test_save_pretrained_joins_a_tokenizer_but_replaces_nothing(tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "tokenizer.json").write_text("{}")
+    (out / "config.json").write_text("mine")
+    with pytest.raises(CheckpointError, match="config.json already exists"):
+        bitfold.save_pretrained(model := tiny_model(), out)
+    (out / "config.json").unlink()
     with pytest.raises(bitfold.BitfoldError, match="meta"):
-        save(tmp_path, [("a", matrix(64, 256)), ("b", torch.empty(2, device="meta"))])
-    assert os.listdir(tmp_path) == ["tokenizer.json"]
-    save(tmp_path, tensors().items())
-    before = contents(tmp_path)
+        bitfold.save_pretrained(tiny_model().to("meta"), out)
+    assert os.listdir(out) == ["tokenizer.json"]
+    bitfold.save_pretrained(model, out)
+    before = contents(out)
     with pytest.raises(CheckpointError, match="already exists"):
-        save(tmp_path, tensors().items())
-    assert contents(tmp_path) == before and len(before) == 3
-    packing.unpack(resolve(tmp_path), back := tmp_path.with_name(f"{tmp_path.name}-back"))
-    assert (back / "tokenizer.json").read_text() == "{}"
+        bitfold.save_pretrained(model, out)
+    assert contents(out) == before
+    packing.unpack(resolve(out), back := tmp_path / "back")
+    assert (back / "tokenizer.json").read_text() == "{}" and b"itfold" not in b"".join(contents(back).values())

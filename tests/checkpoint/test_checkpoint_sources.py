@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 import bitfold
 from bitfold.checkpoint import CheckpointError, resolve
+from released.make import HERE
 from support.checkpoints import (
     INDEX,
     cli,
@@ -44,14 +45,14 @@ def round_trip(source, tmp_path):
 def test_the_index_decides(tmp_path):
     source = write_shards(tmp_path / "source", ("first part.safetensors", "model.safetensors-00002-of-2.safetensors"))
     model = contents(source)
-    for stray in ("model.safetensors", "consolidated.safetensors", "._first part.safetensors"):
+    for stray in ("old.safetensors", "consolidated.safetensors", "._first part.safetensors"):
         save_file({"a.weight": matrix(64, 256, seed=9), "other": matrix(64, 256)}, source / stray)
     (source / "optimizer.pt").write_bytes(b"x")
     (source / ".env").write_text("secret")
     assert_is_the_model(source)
     report, back = round_trip(source, tmp_path)
     assert report["tensors"] == 3 and back == model
-    assert report["left_out"] == ["consolidated.safetensors", "model.safetensors", "optimizer.pt"]
+    assert report["left_out"] == ["consolidated.safetensors", "old.safetensors", "optimizer.pt"]
     assert_is_the_model(tmp_path / "packed")
 
 
@@ -222,8 +223,37 @@ def test_the_guard_holds_for_a_vision_model_s_text_part(tmp_path, without_bitfol
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "packed", ignore_mismatched_sizes=True)
 
 
-def test_a_packed_file_without_its_manifest_is_refused(tmp_path):
+def test_a_packed_file_needs_nothing_of_its_folder(tmp_path):
     cli("pack", write_model(tmp_path / "source"), tmp_path / "packed", "--json").json()
-    assert_is_the_model(tmp_path / "packed" / "model.safetensors")
+    assert_is_the_model(shutil.copy(tmp_path / "packed" / "model.safetensors", tmp_path))
+
+
+def test_a_file_of_version_1_without_its_manifest_is_refused(tmp_path):
     with pytest.raises(CheckpointError, match="bitfold.json"):
-        resolve(shutil.copy(tmp_path / "packed" / "model.safetensors", tmp_path))
+        resolve(shutil.copy(HERE / "560baa9/packed/model.safetensors", tmp_path))
+
+
+@pytest.mark.parametrize(("stem", "chosen"), [("model", 1), ("diffusion_pytorch_model", 2)])
+def test_of_a_file_and_an_index_it_takes_what_the_host_takes(tmp_path, stem, chosen):
+    (write_shards(tmp_path) / INDEX).rename(tmp_path / f"{stem}.safetensors.index.json")
+    write_model(tmp_path, name=f"{stem}.safetensors")
+    assert len(resolve(tmp_path).shards) == chosen
+
+
+def test_an_index_that_lists_the_usual_file_is_not_an_older_save_s(tmp_path):
+    assert_is_the_model(write_shards(tmp_path, ("model.safetensors", "model-mtp.safetensors")))
+
+
+def test_a_variant_does_not_stand_in_for_pickled_default_weights(tmp_path):
+    (write_model(tmp_path, name="model.tuned.safetensors") / "pytorch_model.bin").touch()
+    with pytest.raises(CheckpointError, match="pytorch_model.bin"):
+        resolve(tmp_path)
+    assert_is_the_model(tmp_path, variant="tuned")
+
+
+def test_no_cast_drops_a_quantised_model_s_scales(tmp_path):
+    source = write_model(
+        tmp_path / "source", {"a.weight": matrix(64, 256).to(torch.float8_e4m3fn), "a.weight_scale": torch.ones(1)}
+    )
+    for flags in ([], ["--dtype", "bfloat16"]):
+        cli("pack", source, tmp_path / "out", *flags).refused("already quantised", "a.weight_scale")

@@ -9,7 +9,7 @@ import pytest
 import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 
 from bitfold.checkpoint import CheckpointError, files, header, packing, resolve
 from bitfold.errors import BitfoldError, DamagedError, NewerFormatError
@@ -38,18 +38,19 @@ def packed(original, tmp_path):
     return shutil.copytree(original, tmp_path / "packed")
 
 
-def rewrite(packed, change, match_checksums=False):
-    stored = {name: value.clone() for name, value in load_file(packed / WEIGHTS).items()}
-    change(stored)
-    save_file(stored, packed / WEIGHTS)
+def manifest_of(packed):
+    return json.loads(header.read_header(packed / WEIGHTS).metadata["bitfold.manifest"])
 
-    def match(manifest):
-        for name, record in manifest["weights"][WEIGHTS]["tensors"].items():
-            if record["layout"]:
-                record.update(xxh3=xxhash.xxh3_64_hexdigest(stored[name].numpy().data), bytes=len(stored[name]))
 
-    if match_checksums:
-        edit_json(packed / MANIFEST, match)
+def rewrite(packed, change=None, match_checksums=False, manifest=None):
+    data = load((packed / WEIGHTS).read_bytes())
+    manifest = manifest or manifest_of(packed)
+    if change:
+        change(data)
+    for name, record in manifest["tensors"].items() if match_checksums else ():
+        if record["layout"]:
+            record.update(xxh3=xxhash.xxh3_64_hexdigest(data[name].numpy().data), bytes=len(data[name]))
+    save_file(data, packed / WEIGHTS, {"bitfold": "2", "bitfold.manifest": json.dumps(manifest)})
 
 
 def assert_refused_everywhere(packed, error, *words):
@@ -73,16 +74,17 @@ def test_a_flipped_bit_names_its_tensor(packed, name):
 def test_a_missing_tensor_is_named(packed):
     rewrite(packed, lambda stored: stored.pop("b.weight"))
     assert_refused_everywhere(packed, DamagedError, "b.weight", "missing")
-    edit_json(packed / MANIFEST, lambda manifest: manifest["weights"][WEIGHTS]["tensors"].pop("b.weight"))
+    del (manifest := manifest_of(packed))["tensors"]["b.weight"]
+    rewrite(packed, manifest=manifest)
     assert_refused_everywhere(packed, DamagedError, "b.weight")
     (packed / WEIGHTS).unlink()
-    cli("verify", packed).refused("b.weight")
+    cli("verify", packed).refused("no safetensors weights")
 
 
 def test_a_newer_version_is_named(packed):
     rewrite(packed, lambda stored: stored["a.weight"][4:5].fill_(7), match_checksums=True)
     assert_refused_everywhere(packed, NewerFormatError, "a.weight", "7", "Upgrade")
-    (packed / MANIFEST).write_text('{"format": "bitfold", "version": 9}')
+    rewrite(packed, manifest={"format": "bitfold", "version": 9})
     assert_refused_everywhere(packed, NewerFormatError, "version 9", "Upgrade")
 
 
@@ -108,17 +110,11 @@ def test_a_pack_is_validated_even_if_its_checksum_matches(packed, change):
 
 
 @pytest.mark.parametrize("name", ["../out", "/tmp/out", "a/../../out", "", ".", "a\\b", "a\0", "a//b"])
-@pytest.mark.parametrize("field", ["weights", "files", "components"])
+@pytest.mark.parametrize("field", ["weights", "files"])
 def test_no_name_leaves_the_folder(packed, field, name):
-    def add(manifest):
-        if field == "components":
-            manifest[field].append(name)
-        else:
-            manifest[field][name] = next(iter(manifest[field].values()))
-
-    edit_json(packed / MANIFEST, add)
-    with pytest.raises(CheckpointError, match="not a plain path"):
-        resolve(packed)
+    edit_json(packed / MANIFEST, lambda listed: listed[field].update({name: "0" * 64}))
+    assert name not in resolve(packed).files
+    cli("verify", packed).refused("not a plain path")
 
 
 def test_a_link_cannot_smuggle_another_file_into_the_output(packed, tmp_path):
@@ -131,9 +127,8 @@ def test_a_link_cannot_smuggle_another_file_into_the_output(packed, tmp_path):
 
 def test_components_do_not_nest(packed):
     (packed / "loop").symlink_to(".")
-    edit_json(packed / MANIFEST, lambda manifest: manifest["components"].append("loop"))
-    with pytest.raises(CheckpointError, match="components of its own"):
-        resolve(packed)
+    (packed / "modules.json").write_text('[{"path": "loop"}]')
+    assert resolve(packed).components["loop"].components == {}
 
 
 def test_limits_are_refused_without_reading_the_file(packed, tmp_path, monkeypatch):
@@ -148,14 +143,12 @@ def test_limits_are_refused_without_reading_the_file(packed, tmp_path, monkeypat
         with pytest.raises(CheckpointError, match="3 tensors"):
             resolve(packed)
     edit_json(packed / MANIFEST, lambda manifest: manifest["files"].update({f"f{i}": "" for i in range(10_000)}))
-    with pytest.raises(CheckpointError, match="limit is 10,000"):
-        resolve(packed)
+    cli("verify", packed).refused("limit is 10,000")
     (packed / MANIFEST).write_text("[" * 100_000)
-    with pytest.raises(CheckpointError, match="not valid JSON"):
-        resolve(packed)
+    cli("verify", packed).refused("not valid JSON")
     os.truncate(packed / MANIFEST, 1 << 34)
-    with pytest.raises(CheckpointError, match="limit is 268,435,456"):
-        resolve(packed)
+    cli("verify", packed).refused("limit is 268,435,456")
+    assert resolve(packed).tensors.keys() == tensors().keys()
 
 
 def assert_refused_or_unharmed(packed):
@@ -168,7 +161,10 @@ def assert_refused_or_unharmed(packed):
 
 def test_no_flipped_bit_in_a_header_or_the_manifest_changes_a_weight(packed):
     choose = random.Random(0)
-    for name, size in [(WEIGHTS, 400), (MANIFEST, (packed / MANIFEST).stat().st_size)] * 150:
+    for name, size in [
+        (WEIGHTS, header.read_header(packed / WEIGHTS).data_start),
+        (MANIFEST, (packed / MANIFEST).stat().st_size),
+    ] * 150:
         position = choose.randrange(size)
         flip_bit(packed / name, position)
         assert_refused_or_unharmed(packed)
@@ -193,8 +189,10 @@ def places(value):
         yield from places(inner)
 
 
-def test_no_value_in_the_manifest_crashes_the_reader(packed):
-    text = (packed / MANIFEST).read_text()
+@pytest.mark.parametrize("kind", ["packed", "saved from memory", "inventory"])
+def test_no_value_in_the_manifest_crashes_the_reader(packed, kind):
+    fields = json.loads((packed / MANIFEST).read_text()) if kind == "inventory" else manifest_of(packed)
+    text = json.dumps({key: value for key, value in fields.items() if kind == "packed" or "header" not in key})
 
     @settings(max_examples=100, derandomize=True, deadline=None, database=None)
     @given(st.integers(0, len(list(places(json.loads(text)))) - 1), JSON)
@@ -202,7 +200,9 @@ def test_no_value_in_the_manifest_crashes_the_reader(packed):
         manifest = json.loads(text)
         parent, key = list(places(manifest))[place]
         parent[key] = value
-        (packed / MANIFEST).write_text(json.dumps(manifest))
+        (packed / MANIFEST).write_text(json.dumps(manifest)) if kind == "inventory" else rewrite(
+            packed, manifest=manifest
+        )
         assert_refused_or_unharmed(packed)
 
     check()

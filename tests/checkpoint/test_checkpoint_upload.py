@@ -1,5 +1,7 @@
 """`bitfold upload` and the model card, against a stand-in for the Hub on this machine."""
 
+import shutil
+
 import pytest
 from huggingface_hub import ModelCard
 
@@ -44,22 +46,52 @@ def test_the_card_has_no_say_in_the_verdict(source, tmp_path, change):
     (source / "README.md").write_bytes(README)
     cli("pack", source, packed := tmp_path / "packed", "--json").json()
     if change == "card":
-        card.write_card(packed, "owner/small")
+        shutil.copy(packed / "README.md", packed / "README.source.md")
+        card.write_card(resolve(packed), "owner/small")
     else:
         (packed / "README.md").unlink() if change == "remove" else (packed / "README.md").write_text("Mine")
     report = cli("verify", packed, "--json").json()
     assert report["ok"] and len(report["warnings"]) == (change != "card")
 
 
-def test_a_second_card_keeps_what_was_written_around_the_first(packed):
-    card.write_card(packed, "owner/first", "a`b\n<script>")
+def test_a_second_card_keeps_what_was_written_around_the_first(hub, packed):
+    edit_json(
+        packed / "bitfold.json",
+        lambda listed: listed.update(source={"name": "a`b\n<script>", "repository": "owner/model"}),
+    )
+    card.write_card(resolve(packed), "owner/first")
     text = (packed / "README.md").read_text()
-    assert "`a b <script>`" in text and "base_model" not in text
+    assert "`a b <script>`" in text and "license: mit" in text and "pip install" in text
     (packed / "README.md").write_text(text + "My notes.")
-    card.write_card(packed, "owner/second", "owner/model")
+    card.write_card(resolve(packed), "owner/second")
     text = (packed / "README.md").read_text()
     assert text.count("| Unpacked |") == 1 and "owner/first" not in text and text.endswith("My notes.")
     assert "base_model: owner/model" in text
+
+
+def test_a_card_names_no_local_folder(source, tmp_path):
+    cli("pack", source.rename(tmp_path / "for-my-boss"), tmp_path / "packed", "--json").json()
+    assert "boss" not in card.model_card(resolve(tmp_path / "packed"), "owner/small")
+
+
+def test_replacing_removes_the_earlier_model_and_nothing_else(hub, packed):
+    stale = ["chat_template.jinja", "adapter_config.json", "adapter_model.safetensors", "model.safetensors"]
+    stale += ["additional_chat_templates/tools.jinja", "model.fp16.safetensors", "pytorch_model.bin"]
+    unrelated = ["loras/style.safetensors", "vae.safetensors", "results.json", "LICENSE", "onnx/config.json"]
+    hub.models["owner/small"] = dict.fromkeys([*stale, *unrelated], b"{}")
+    assert cli("upload", packed, "owner/small", "--replace", "--json").json()["removed"] == sorted(stale)
+    assert hub.models["owner/small"].keys() == {*contents(packed), *unrelated, "README.md"}
+
+
+@pytest.mark.parametrize(
+    ("name", "data"), [("tokenizer.json", b'{"vers'), ("tokenizer.json", None), ("spiece.model", b"b")]
+)
+def test_a_damaged_side_file_is_not_published(hub, source, tmp_path, name, data):
+    (source / "spiece.model").write_bytes(b"a")
+    cli("pack", source, packed := tmp_path / "packed", "--json").json()
+    (packed / name).write_bytes(data) if data else (packed / name).unlink()
+    cli("upload", packed, "owner/small").refused(name, "Nothing was uploaded")
+    assert "owner/small" not in hub.models
 
 
 def test_weights_on_the_hub_are_replaced_only_on_request(hub, tmp_path):
@@ -126,6 +158,7 @@ def test_files_that_merely_lie_beside_a_model_stay_at_home(hub, source, tmp_path
     said = cli("upload", packed, "owner/small").out
     assert "Left out: hf_token.txt, train.py" in said and "own.tiktoken" in said
     assert hub.models["owner/small"].keys() == model | {"bitfold.json", "config.source.json", "README.md"}
+    assert cli("verify", "owner/small").status == 0
 
 
 def test_the_card_licence_and_gate_on_the_hub_are_kept(hub, source, tmp_path):

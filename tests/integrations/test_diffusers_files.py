@@ -60,6 +60,8 @@ def test_other_types_are_cast_only_on_request(tmp_path, caplog):
     kept = bitfold.from_pretrained(tmp_path / "packed", device="cpu", exact=True)
     assert kept.vae.dtype == kept.text_encoder.dtype == kept.transformer.proj_out.weight.dtype == torch.float32
     assert "vae is torch.float32" in caplog.text
+    for mixed in (kept, diffusers.DiffusionPipeline.from_pretrained(tmp_path / "packed")):
+        pipelines.assert_close(pipelines.draw(mixed), expected("flux", "cpu"))
     cast = bitfold.from_pretrained(tmp_path / "packed", device="cpu", exact=True, dtype=torch.bfloat16)
     assert_packed(cast)
     assert torch.equal(pipelines.draw(cast), expected("flux", "cpu"))

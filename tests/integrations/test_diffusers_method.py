@@ -11,6 +11,7 @@ from packaging.version import Version
 import bitfold
 from bitfold import BitfoldConfig
 from bitfold.checkpoint import resolve
+from bitfold.checkpoint import save_file as save_packed
 from bitfold.nn import summarize
 from released.make import digests
 from support import pipelines
@@ -105,3 +106,41 @@ def test_a_single_file(tmp_path):
     model = diffusers.UNet2DConditionModel.from_single_file(str(file), quantization_config=EXACT, **options)
     assert summarize(model).share_packed > 0.9
     assert digests(model.state_dict()) == digests(pipelines.load(source("unet")).unet.state_dict())
+
+
+def test_dequantize_gives_the_ordinary_model(tmp_path):
+    model, plain = transformer(packed("flux")).dequantize(), transformer(source("flux"), dtype=torch.bfloat16)
+    assert digests(model.state_dict()) == digests(plain.state_dict()) and not summarize(model).packed_source_bytes
+    model.save_pretrained(tmp_path)
+    assert b"bitfold" not in b"".join(contents(tmp_path).values())
+
+
+def test_the_files_decide_and_not_the_config(tmp_path):
+    folders, wanted = (source("flux"), packed("flux")), digests(transformer(packed("flux")).state_dict())
+    for number, (weights, config) in enumerate((folders, folders[::-1])):
+        out = shutil.copytree(weights / "transformer", tmp_path / str(number) / "transformer")
+        shutil.copy(config / "transformer/config.json", out)
+        model = transformer(out.parent, dtype=torch.bfloat16, ignore_mismatched_sizes=True)
+        assert digests(model.state_dict()) == wanted and bool(summarize(model).packed_source_bytes) == bool(number)
+
+
+def test_a_push_of_fewer_shards_replaces_the_earlier_ones(tmp_path, monkeypatch):
+    with mock_hub(tmp_path / "cache", monkeypatch) as hub:
+        transformer(source("flux")).save_pretrained(tmp_path / "old", max_shard_size="500KB")
+        hub.models["owner/small"] = contents(tmp_path / "old") | {"lora.safetensors": b"mine"}
+        (model := transformer(packed("flux"))).proj_out.bias.data.fill_(3)
+        model.push_to_hub("owner/small")
+        assert (type(model).from_pretrained("owner/small").proj_out.bias == 3).all()
+        assert "lora.safetensors" in hub.models["owner/small"]
+
+
+def test_from_single_file_takes_packs_and_fp8_but_no_scales(tmp_path):
+    kind, state = diffusers.FluxTransformer2DModel, transformer(source("flux"), dtype=torch.bfloat16).state_dict()
+    options = {"config": str(source("flux")), "subfolder": "transformer", "dtype": torch.bfloat16}
+    save_packed(file := tmp_path / "packed.safetensors", state)
+    assert digests(kind.from_single_file(str(file), **options).state_dict()) == digests(state)
+    narrow = {name: value.to(torch.float8_e4m3fn) for name, value in state.items()}
+    model = kind.from_single_file(dict(narrow), quantization_config=EXACT, **options)
+    assert digests(model.state_dict()) == digests({name: value.bfloat16() for name, value in narrow.items()})
+    with pytest.raises(bitfold.BitfoldError, match="already quantised"):
+        kind.from_single_file(narrow | {"proj_out.scale_weight": torch.ones(1)}, quantization_config=EXACT, **options)

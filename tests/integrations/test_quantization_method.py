@@ -16,7 +16,7 @@ import bitfold
 from bitfold import BitfoldConfig, BitfoldError, PackedTensor
 from bitfold.checkpoint import resolve
 from bitfold.nn import summarize
-from released.make import digests
+from released.make import HERE, digests
 from support.checkpoints import cli, flip_bit, word_tokenizer
 from support.hosts import pack, plain_and_packed, reference, saved
 from support.hub import mock_hub
@@ -47,7 +47,7 @@ def test_loading_saving_and_loading_again(tmp_path, device, settings):
     expected = logits(reference(plain, device))
     model = load(plain, quantization_config=BitfoldConfig(), device_map=device)
     assert is_packed(model) and same_bits(logits(model), logits(bitfold.from_pretrained(plain, device)))
-    assert not hasattr(model.config, "quantization_config") and not hasattr(model.config, "transformers_weights")
+    assert model.hf_quantizer.quantization_config.quant_method == model.config.quantization_config["quant_method"]
     for saver in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):  # each replaces the last
         saver.save_pretrained(tmp_path / "saved")
     stored, source = (dict(resolve(folder).stream(decode=True)) for folder in (tmp_path / "saved", plain))
@@ -94,10 +94,12 @@ def test_bad_checkpoints(tmp_path, change, message):
         load(saved(tmp_path, change), quantization_config=BitfoldConfig())
 
 
-def test_a_folder_without_its_manifest_is_refused(folders, tmp_path):
-    shutil.copytree(folders[1], tmp_path / "copy", ignore=shutil.ignore_patterns("bitfold.json"))
+def test_only_version_1_needs_its_bitfold_json(folders, tmp_path):
+    for name, folder in (("new", folders[1]), ("old", HERE / "560baa9/packed")):
+        shutil.copytree(folder, tmp_path / name, ignore=shutil.ignore_patterns("bitfold.json"))
+    assert same_bits(logits(load(tmp_path / "new")), logits(load(folders[1])))
     with pytest.raises(BitfoldError, match="bitfold.json"):
-        load(tmp_path / "copy")
+        load(tmp_path / "old")
 
 
 def test_types(folders, tmp_path, caplog):
@@ -157,7 +159,7 @@ def test_pushing_and_loading_by_name(folders, hub, tmp_path, way):
         else:
             model.save_pretrained(tmp_path / "saved", push_to_hub=True, repo_id="owner/small")
     card = hub.models["owner/small"]["README.md"].decode()
-    assert card.count("bitfold.from_pretrained('owner/small')") == 1 and "plain" in card
+    assert card.count("bitfold.from_pretrained('owner/small')") == 1 and "plain" not in card
     assert same_bits(logits(load("owner/small")), logits(model))
     assert cli("verify", "owner/small", "--json").json()["warnings"] == []
 
@@ -216,7 +218,8 @@ def run(*words):
 @pytest.mark.slow
 @pytest.mark.parametrize("order", ["bitfold.tensor, {hosts}", "{hosts}, bitfold.tensor"])
 def test_any_order_of_imports(folders, order):
-    hosts = "transformers.modeling_utils, diffusers.models.modeling_utils, peft, torch.utils.flop_counter"
+    hosts = "transformers.modeling_utils, diffusers.models.modeling_utils, diffusers.loaders.single_file_utils, "
+    hosts += "peft, torch.distributed.fsdp, torch.utils.flop_counter"
     imports = order.format(hosts=hosts)
     code = f"import sys, {imports}; assert bitfold._hosts._PLUG_INS.keys() <= sys.modules.keys(); {LOAD}"
     status, out, err = run(sys.executable, "-c", code, folders[1])

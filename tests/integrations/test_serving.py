@@ -15,7 +15,7 @@ from torch import nn
 
 from bitfold import BitfoldConfig, BitfoldError, PackedTensor, pack
 from bitfold._core import abi
-from bitfold.checkpoint import save
+from bitfold.checkpoint import save_file as save_packed
 from bitfold.integrations.serving import between, layers, loading, reading, workspace
 from bitfold.integrations.serving.experts import Experts
 from bitfold.integrations.serving.incoming import Incoming
@@ -225,7 +225,7 @@ def from_files(read):
 
 def test_a_packed_folder_keeps_its_layout_unless_told(tmp_path, device):
     tensors = checkpoint()
-    save(tmp_path / "packed", tensors.items(), layout="fast")
+    save_packed(tmp_path / "packed/model.safetensors", tensors.items(), layout="fast")
     feed = from_files(lambda reader: reader.packed(str(tmp_path / "packed"), None, None))
     for asked, held in (("auto", "fast"), ("compact", "compact")):
         model = build(tensors, device, feed=feed, layout=asked, verify=True)
@@ -235,7 +235,7 @@ def test_a_packed_folder_keeps_its_layout_unless_told(tmp_path, device):
 
 def test_a_rank_decodes_only_its_own_experts_of_a_packed_stack(tmp_path, device, monkeypatch):
     stacks = {"w13_weight": torch.randn(16, 128, 128).bfloat16(), "w2_weight": torch.randn(16, 128, 64).bfloat16()}
-    save(tmp_path / "packed", stacks.items())
+    save_packed(tmp_path / "packed/model.safetensors", stacks.items())
     with torch.device(device):
         layer = Mixture(128, packed=True)
     decoded, unpack = [], abi.unpack

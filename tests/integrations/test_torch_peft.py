@@ -86,7 +86,7 @@ def test_preparing_for_kbit_training_keeps_the_packs(adapters, device, wrapped):
     packed = bitfold.compress(tiny_model(device=device))
     peft.prepare_model_for_kbit_training(peft.PeftModel(packed, peft.LoraConfig()) if wrapped else packed)
     assert packed.is_gradient_checkpointing and not any(weight.requires_grad for weight in packed.parameters())
-    assert summarize(packed).share_packed > 0.9 and not hasattr(packed, "hqq_quantized")
+    assert summarize(packed).share_packed > 0.9 and not hasattr(type(packed), "hqq_quantized")
     plain = peft.prepare_model_for_kbit_training(tiny_model(device=device))
     assert plain.dtype == torch.float32
     if not wrapped:

@@ -17,7 +17,7 @@ from bitfold.checkpoint import resolve
 from bitfold.nn import summarize
 from released.make import digests
 from support.c_header import ROOT
-from support.checkpoints import cli
+from support.checkpoints import cli, flip_bit
 from support.hosts import pack, plain_and_packed, reference, saved
 from support.torch_helpers import distance, logits, same_bits, tiny_model, token_ids
 
@@ -202,7 +202,7 @@ def train(model, folder, steps, **options):
     return model.eval()
 
 
-def test_trainer_saves_and_resumes_an_adapter_that_holds_the_head(folders, tmp_path, caplog):
+def test_trainer_saves_and_resumes_an_adapter_that_holds_the_head(folders, tmp_path):
     def fresh():
         model = AutoModelForCausalLM.from_pretrained(folders[1])
         model.resize_token_embeddings(260, mean_resizing=False)
@@ -210,21 +210,26 @@ def test_trainer_saves_and_resumes_an_adapter_that_holds_the_head(folders, tmp_p
         return peft.get_peft_model(model, config)
 
     before, trained = logits(fresh()), train(fresh(), tmp_path, 2)
-    assert distance(logits(trained), before) > 0.1 and "frozen" not in caplog.text
+    assert distance(logits(trained), before) > 0.1
     resumed = train(fresh(), tmp_path, 2, resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
     assert distance(logits(resumed), logits(trained)) < 0.02
 
 
-def test_trainer_on_frozen_weights_is_warned_of_and_can_train_them(folders, tmp_path, caplog):
-    model = train(AutoModelForCausalLM.from_pretrained(folders[1]), tmp_path / "frozen", 2)
-    assert caplog.text.count("are frozen") == 1 and resolve(tmp_path / "frozen/checkpoint-2").packed
+def test_trainer_refuses_frozen_weights_and_can_train_them(folders, tmp_path):
+    for model in (AutoModelForCausalLM.from_pretrained(folders[1]), bitfold.compress(reference(folders[0]))):
+        with pytest.raises(BitfoldError, match="are frozen.*adapter"):
+            train(model, tmp_path / "frozen", 2)
+        assert logits(model.eval()).isfinite().all()
     source = model.lm_head.weight.unpack()
     trained = train(AutoModelForCausalLM.from_pretrained(folders[1]).requires_grad_(), tmp_path, 2)
-    assert caplog.text.count("are frozen") == 1 and summarize(trained).share_packed > 0.99
+    assert resolve(tmp_path / "checkpoint-2").packed and summarize(trained).share_packed > 0.99
     assert distance(trained.lm_head.weight, source) > 0.1
     fresh = AutoModelForCausalLM.from_pretrained(folders[1]).requires_grad_()
     resumed = train(fresh, tmp_path, 2, resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
     assert distance(logits(resumed), logits(trained)) < 0.02
+    flip_bit(tmp_path / "checkpoint-1/model.safetensors", -1000)
+    with pytest.raises(BitfoldError, match="is damaged"):
+        train(fresh, tmp_path, 2, resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from bitfold.checkpoint import codec
+from bitfold.checkpoint import numpy_packs
 from bitfold.cli import main
 
 INDEX = "model.safetensors.index.json"
@@ -21,13 +21,13 @@ def matrix(*shape, seed=0):
 
 def break_decoding(monkeypatch):
     """Flips a bit in whatever a stored pack decodes to."""
-    decode = codec.Pack.decode
+    decode = numpy_packs.Pack.decode
 
     def faulty(self, first, count, out):
         decode(self, first, count, out)[-1] ^= 0x80
         return out
 
-    monkeypatch.setattr(codec.Pack, "decode", faulty)
+    monkeypatch.setattr(numpy_packs.Pack, "decode", faulty)
 
 
 def same_bits(a, b):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from bitfold._core import abi
-from bitfold.checkpoint import files, resolve, staging
+from bitfold.checkpoint import atomic_output, files, resolve
 from bitfold.cli import main
 
 pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows, or wine")
@@ -21,9 +21,9 @@ SOURCE = GOLDEN / "source.safetensors"
 
 BEFORE_PUBLISHING = """
 import os, signal
-from bitfold.checkpoint import staging
+from bitfold.checkpoint import atomic_output
 signal.signal(signal.SIGINT, signal.default_int_handler)
-staging._publish = lambda *_: {}
+atomic_output._publish = lambda *_: {}
 """
 
 
@@ -43,7 +43,7 @@ def status(*arguments):
 def test_a_file_packs_as_on_linux_and_comes_back_whole(layout, tmp_path):
     packed, back = tmp_path / "模型 one.safetensors", tmp_path / "back.safetensors"
     assert status("pack", SOURCE, packed, "--layout", layout) == 0
-    assert packed.read_bytes() == (GOLDEN / f"{layout}.safetensors").read_bytes()
+    assert packed.read_bytes() == (GOLDEN / f"manifest-2/{layout}.safetensors").read_bytes()
     assert status("verify", packed, "--against", SOURCE) == 0
     assert status("unpack", packed, back) == 0
     assert back.read_bytes() == SOURCE.read_bytes()
@@ -57,7 +57,7 @@ def test_an_empty_folder_is_filled_and_a_full_one_is_kept(tmp_path, capsys):
 
 
 def test_two_writers_do_not_share_an_output(tmp_path):
-    with staging.staged(out := tmp_path / "模型") as work:  # which the pipe must carry too
+    with atomic_output.staged(out := tmp_path / "模型") as work:  # which the pipe must carry too
         (work / "first").touch()
         assert f"Another process is writing {out}" in bitfold("pack", SOURCE, out).stderr
     assert os.listdir(tmp_path) == [out.name] and os.listdir(out) == ["first"]

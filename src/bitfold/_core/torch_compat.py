@@ -4,10 +4,11 @@ Some are only listed here, and used where they stand:
 
 - A module's tables, which are read on every GEMM or generated token, where a call would cost time: `_parameters`,
   `_buffers`, `_modules`, `_forward_hooks`, `_forward_pre_hooks`, `_backward_hooks`, `_backward_pre_hooks`,
-  `_state_dict_hooks` and `_compiled_call_impl`.
+  `_forward_pre_hooks_with_kwargs`, `_state_dict_hooks` and `_compiled_call_impl`.
 - Methods that a subclass overrides: `_call_impl`, `_apply`, `_save_to_state_dict`, `_load_from_state_dict` and
   `_stable_hash_for_caching`.
 - Operators that a packed tensor implements: `_to_copy`, `_pin_memory` and `_has_compatible_shallow_copy_type`.
+- What plug-ins wrap: `FSDPParam` in `_fully_shard`, and DataParallel's `_broadcast_coalesced_reshape`.
 """
 
 import traceback

@@ -16,6 +16,7 @@ NAMES = {
     "bitfold._packed._unpickle": "rebuild_tensor",
     "bitfold._store._unpickle_store": "rebuild_store",
     "bitfold.decoding.pages.Pages": "Pages",
+    "bitfold.integrations.diffusers.method.Quantizer": "DiffusersModelQuantizer",
     "bitfold.integrations.diffusers.saving._saves_bf16": "empty_mixin",
     "bitfold.integrations.origin.Origin": "Origin",
     "bitfold.integrations.origin._adopt_packs": "wrap_stored_packs",

@@ -3,6 +3,6 @@
 from bitfold.checkpoint.files import CheckpointError
 from bitfold.checkpoint.finding import resolve
 from bitfold.checkpoint.model import Checkpoint, TensorInfo
-from bitfold.checkpoint.saving import save, save_file
+from bitfold.checkpoint.state_dicts import save_file
 
-__all__ = ["Checkpoint", "CheckpointError", "TensorInfo", "resolve", "save", "save_file"]
+__all__ = ["Checkpoint", "CheckpointError", "TensorInfo", "resolve", "save_file"]

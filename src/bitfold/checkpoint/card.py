@@ -1,18 +1,19 @@
 """The model card of a packed checkpoint: a section of Bitfold's, above the card that the source had."""
 
-import os
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 
 from bitfold.checkpoint.files import CheckpointError, hash_file, open_file
-from bitfold.checkpoint.finding import resolve
+from bitfold.checkpoint.finding import locate
 from bitfold.checkpoint.guard import is_for_diffusers
 from bitfold.checkpoint.model import Checkpoint
 from bitfold.checkpoint.restoring import CARD, SOURCE_CARD
+from bitfold.errors import BitfoldError
 from bitfold.text import cause_of, clean, size
 
 _START, _END = "<!-- Bitfold writes this section again at each upload. -->", "<!-- End of Bitfold's section. -->"
@@ -25,7 +26,7 @@ def _code(text: object) -> str:
 
 
 def _origin(packed: Checkpoint, source: str | None) -> dict[str, Any]:
-    origin = dict(packed.manifest.source) if packed.manifest else {}
+    origin = packed.source
     if source and source != origin.get("name"):
         origin |= {"name": source, "repository": source, "revision": None}
     if not _HUB_ID.fullmatch(str(origin.get("repository"))):
@@ -34,13 +35,12 @@ def _origin(packed: Checkpoint, source: str | None) -> dict[str, Any]:
 
 
 def _provenance(origin: dict[str, Any]) -> str:
-    name = _code(origin["name"]) if origin.get("name") else "a bf16 model"
+    """A folder's name is its owner's business, and tells a reader nothing."""
+    name = "a bf16 model"
     if repository := origin.get("repository"):
-        name = f"[{name}](https://huggingface.co/{repository})"
-    if origin.get("revision"):
-        name += f" at revision {_code(origin['revision'])}"
-    if origin.get("saved"):
-        name = f"a model that was loaded from {name}, as it was when saved" if origin.get("name") else name
+        name = f"[{_code(origin.get('name') or repository)}](https://huggingface.co/{repository})"
+        name += f" at revision {_code(origin['revision'])}" if origin.get("revision") else ""
+        name = f"a model that was loaded from {name}, as it was when saved" if origin.get("saved") else name
     text = f"These are the weights of {name}, packed by Bitfold."
     match origin.get("cast"):
         case {"values": int(values), "changed_values": int(changed)}:
@@ -61,7 +61,15 @@ def _usage(packed: Checkpoint, repository: str) -> list[str]:
             f"model = bitfold.from_pretrained({repository!r})",
         ]
     unpack = f"{_code(shlex.join(['bitfold', 'unpack', repository, 'OUT']))} gives ordinary safetensors files."
-    return ["Loading needs Bitfold:", "", "```python", *lines, "```", "", unpack]
+    return [
+        "Loading needs Bitfold. To install it, run `pip install .` in a clone of its source.",
+        "",
+        "```python",
+        *lines,
+        "```",
+        "",
+        unpack,
+    ]
 
 
 def _section(packed: Checkpoint, repository: str, origin: dict[str, Any]) -> str:
@@ -81,6 +89,16 @@ def _read(path: Path | None) -> hub.ModelCard:
         return hub.ModelCard(data.decode("utf-8-sig"), ignore_metadata_errors=True)
     except Exception as error:  # YAML has its own kinds
         raise CheckpointError(f"{path} is not a model card: {cause_of(error)}. Correct it.") from error
+
+
+def _licence(origin: dict[str, Any]) -> dict[str, Any]:
+    """The source's, if the Hub or its cache has the source's card."""
+    with suppress(BitfoldError):
+        folder, _ = locate(origin["repository"], origin.get("revision"))
+        return {
+            key: value for key, value in _read(folder.path(CARD)).data.to_dict().items() if key.startswith("license")
+        }
+    return {}
 
 
 def _prose(card: hub.ModelCard) -> str:
@@ -112,6 +130,9 @@ def model_card(packed: Checkpoint, repository: str, source: str | None = None, p
         card.data["base_model"] = origin["repository"]
         # The Hub's word for another encoding of the same model.
         card.data["base_model_relation"] = None if origin.get("saved") else "quantized"
+    if origin.get("repository") and not card.data.get("license"):
+        for key, value in _licence(origin).items():
+            card.data[key] = value
     section = _section(packed, repository, origin)
     before, found, rest = card.text.partition(_START)
     card.text = before + section + rest.rpartition(_END)[2] if found else f"{section}\n\n{card.text.lstrip()}"
@@ -120,18 +141,13 @@ def model_card(packed: Checkpoint, repository: str, source: str | None = None, p
 
 def has_source_card(packed: Checkpoint) -> bool:
     """Whether README.md is still the source's, which `unpack` must give back, and has no copy yet."""
-    listed = packed.manifest.files.get(CARD) if packed.manifest else None
+    listed = packed.inventory.files.get(CARD) if packed.inventory else None
     path = packed.folder / CARD
     return bool(listed) and SOURCE_CARD not in packed.files and path.is_file() and hash_file(path) == listed
 
 
-def write_card(
-    folder: str | os.PathLike[str], repository: str, source: str | None = None, published: Path | None = None
-) -> None:
-    """Writes the model card into a packed folder that another program will upload."""
-    packed = resolve(Path(folder))
-    text, path = model_card(packed, repository, source, published), packed.folder / CARD
-    if has_source_card(packed):
-        path.rename(packed.folder / SOURCE_CARD)
+def write_card(packed: Checkpoint, repository: str) -> None:
+    """Adds Bitfold's section to the card in a packed folder that another program will upload."""
+    text, path = model_card(packed, repository), packed.folder / CARD
     path.unlink(missing_ok=True)  # it may be a link
     path.write_text(text, encoding="utf-8", newline="")

@@ -84,7 +84,7 @@ def _named_in(folder: Folder, name: str) -> list[str]:
 def companions(folder: Folder) -> list[str]:
     """The files that go with a folder's weights."""
     listing = folder.listing()
-    found = [name for name in listing if _READ_BY_LOADERS.fullmatch(name) or is_document(name)]
+    found = [name for name in listing if is_read_by_loaders(name) or is_document(name)]
     found += [name for name in _ADAPTER_WEIGHTS if name in listing and _ADAPTER_CONFIG in listing]
     found += ["params.json"] * ("params.json" in listing and any(map(_MISTRAL.fullmatch, listing)))
     for name, pattern in _SUBFOLDERS.items():
@@ -94,6 +94,10 @@ def companions(folder: Folder) -> list[str]:
             {each for each in _named_in(folder, name) if is_plain_name(each) and folder.has(each)} - {*found}
         )
     return sorted(filter(is_plain_name, found))
+
+
+def is_read_by_loaders(name: str) -> bool:
+    return bool(_READ_BY_LOADERS.fullmatch(name.rpartition("/")[2]))
 
 
 def is_document(name: str) -> bool:

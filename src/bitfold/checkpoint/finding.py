@@ -2,25 +2,30 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bitfold.checkpoint import casting, contents, selection
+from bitfold.checkpoint import casting, contents, inventory, manifest, selection
 from bitfold.checkpoint.addresses import hub_name
-from bitfold.checkpoint.files import FETCH_AGAIN, MAX_TENSORS, CheckpointError, check_limit, check_name, read_json
+from bitfold.checkpoint.files import MAX_TENSORS, CheckpointError, check_limit, check_name, read_json
 from bitfold.checkpoint.folder import Folder
 from bitfold.checkpoint.guard import CONFIG
 from bitfold.checkpoint.header import Entry, Header, header_of
-from bitfold.checkpoint.manifest import MANIFEST, Manifest, WeightFile, embedded_manifest, read_manifest
+from bitfold.checkpoint.inventory import INVENTORY, Inventory
+from bitfold.checkpoint.manifest import Manifest
 from bitfold.checkpoint.model import Checkpoint, Shard, TensorInfo, read_config
-from bitfold.errors import DamagedError
+from bitfold.errors import BitfoldError, DamagedError, OutOfMemoryError
 
 # The arguments of `resolve` and `locate` that say where a model is. Hugging Face's loaders use the same names.
-LOCATION_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
+LOCATION_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download")
 
 _NOT_A_HUB_ID = re.compile(r"^(|\.|\.\.|~|[A-Za-z]:)(/|$)|\\")  # a path's start, or Windows' separator
+
+
+def location(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in LOCATION_OPTIONS if name in options}
 
 
 def resolve(
@@ -32,18 +37,21 @@ def resolve(
     token: str | bool | None = None,
     cache_dir: str | Path | None = None,
     local_files_only: bool = False,
+    force_download: bool = False,
     download: bool = True,
     dtype: object = None,
+    salvage: bool = False,
 ) -> Checkpoint:
     """Opens a Hub id, a folder or one safetensors file, plain or packed.
 
     Only the files that make up the model are downloaded. With `download=False` only configs and headers are, and a
     weight file follows when one of its tensors is read. With `dtype="bfloat16"`, a plain checkpoint's fp16, fp32 and
-    fp64 tensors appear as bf16, and `cast_report` tells what that changes.
+    fp64 tensors appear as bf16, and `cast_report` tells what that changes. With `salvage`, a packed folder's inventory
+    stands in for an index that is lost or damaged.
     """
-    folder, file = locate(name, revision, subfolder, token, cache_dir, local_files_only)
+    folder, file = locate(name, revision, subfolder, token, cache_dir, local_files_only, force_download)
     cast = casting.is_wanted(dtype) or (isinstance(name, Checkpoint) and any(part.is_cast for _, part in name.walk()))
-    checkpoint = _Opener(variant, download, cast).open(folder, file)
+    checkpoint = _Opener(variant, download, cast, salvage).open(folder, file)
     label = name.name if isinstance(name, Checkpoint) else os.fspath(name)
     checkpoint.name = "/".join(filter(None, [label, subfolder]))
     return checkpoint
@@ -56,6 +64,7 @@ def locate(
     token: str | bool | None = None,
     cache_dir: str | Path | None = None,
     local_files_only: bool = False,
+    force_download: bool = False,
 ) -> tuple[Folder, str | None]:
     """The folder that `name` means, and the file in it if it names one. Nothing is read."""
     text, revision = hub_name(os.fspath(name), revision)
@@ -71,7 +80,10 @@ def locate(
     else:
         from bitfold.checkpoint.hub import Repository, open_repository
 
-        folder = open_repository(Repository("/".join(parts[:2]), revision, token, cache_dir), local_files_only)
+        folder = open_repository(
+            Repository("/".join(parts[:2]), revision, token, cache_dir, set() if force_download else None),
+            local_files_only,
+        )
         file = parts.pop() if selection.is_weights(parts[-1]) else None
         subfolder = "/".join(filter(None, [*parts[2:], subfolder]))
     if subfolder:
@@ -87,73 +99,87 @@ def _top_has_only_copies(folder: Folder, config: dict[str, Any] | None) -> bool:
     return not selection.part_at_top(index, config, selection.subfolders(folder))
 
 
-def _packed_shard(folder: Folder, name: str, header: Header, file: WeightFile) -> Shard:
-    where = folder.root / name
-    tensors = {}
-    for tensor, source in file.source.entries.items():
-        record, stored = file.records[tensor], header.entries.get(tensor)
-        if stored is None:
-            raise DamagedError(f"Tensor {tensor} is missing from {where}. {FETCH_AGAIN}")
-        if replace(stored, start=0) != replace(record.stored_entry(source), start=0):
-            raise DamagedError(f"Tensor {tensor} in {where} has not the manifest's type and size. {FETCH_AGAIN}")
-        tensors[tensor] = TensorInfo(
-            tensor, source.dtype, source.shape, source.nbytes, stored.nbytes, record.layout, name, record
-        )
-    if extra := header.entries.keys() - tensors.keys():
-        raise DamagedError(f"Tensor {min(extra)} in {where} is not in the manifest. {FETCH_AGAIN}")
-    return Shard(name, header, file.source, tensors, file.shadowed)
-
-
-def _plain_shard(folder: Folder, name: str, header: Header, cast: bool) -> Shard:
-    if "bitfold" in header.metadata and any(entry.dtype == "U8" for entry in header.entries.values()):
-        raise CheckpointError(
-            f"{folder.root / name} was packed by Bitfold, but no {MANIFEST} beside it lists it. "
-            "Download or copy the whole packed folder."
-        )
-    source = header
-    types = {e.name: e.dtype for e in header.entries.values() if cast and e.dtype in casting.FLOATS}
+def _shard(name: str, header: Header, packed: Manifest | None, cast: bool, where: Path) -> Shard:
+    source, records = (packed.source, packed.records) if packed else (header, {})
+    types = {e.name: e.dtype for e in header.entries.values() if cast and not packed and e.dtype in casting.FLOATS}
     if types:
         entries = (
             Entry(e.name, "BF16", e.shape, 2 * e.nbytes // e.element_bytes) if e.name in types else e
             for e in header.entries.values()
         )
-        source = header_of(entries, header.metadata, folder.root / name)
-    tensors = {
-        e.name: TensorInfo(e.name, e.dtype, e.shape, e.nbytes, e.nbytes, None, name, cast_from=types.get(e.name))
-        for e in source.entries.values()
-    }
-    return Shard(name, header, source, tensors, frozenset())
+        source = header_of(entries, header.metadata, where)
+    tensors = {}
+    for tensor, e in source.entries.items():
+        record = records.get(tensor)
+        stored = (record.stored_bytes, record.layout) if record else (e.nbytes, None)
+        tensors[tensor] = TensorInfo(tensor, e.dtype, e.shape, e.nbytes, *stored, name, record, types.get(tensor))
+    return Shard(name, header, source, tensors, frozenset(), packed)
 
 
-def _chosen_shards(folder: Folder, chosen: selection.Selection, cast: bool) -> tuple[list[Shard], Manifest | None]:
-    """Each file is plain, or holds its own manifest."""
-    headers: dict[str, Header] = {}
-    places = dict(chosen.places)
+def _manifest(folder: Folder, name: str, header: Header) -> Manifest | None:
+    path = folder.root / name
+    if not manifest.is_packed(header):
+        return None
+    if manifest.EMBEDDED in header.metadata:
+        return manifest.embedded(header, path)
+    # Version 1 kept the manifests in one file, at the model's top.
+    listed = inventory.read(folder.path(INVENTORY)) if folder.has(INVENTORY) else None
+    if listed and listed.describes(name, header):
+        return manifest.parse(listed.weights[name], listed.origin, header, path)
+    if any(entry.dtype == "U8" for entry in header.entries.values()):
+        raise CheckpointError(
+            f"{path} was packed by Bitfold, but has no manifest, and no {INVENTORY} beside it lists it. "
+            f"Download or copy the whole packed folder.{folder.remark}"
+        )
+    return None
+
+
+def _shards(folder: Folder, chosen: selection.Selection, cast: bool) -> list[Shard]:
+    shards, places = {}, dict(chosen.places)
     for name in chosen.files:
-        header = headers[name] = folder.header(name)
+        header = folder.header(name)
+        shards[name] = _shard(name, header, _manifest(folder, name, header), cast, folder.root / name)
         for tensor in header.entries:
             places.setdefault(tensor, name)
         check_limit(len(places), MAX_TENSORS, "tensors", folder.label)
     for tensor, name in chosen.places.items():
-        if tensor not in headers[name].entries:
+        if tensor not in shards[name].tensors:
             raise CheckpointError(
                 f"Tensor {tensor} is missing from {folder.root / name}, where {chosen.index} puts it. "
                 "Fetch both again, from the same revision."
             )
-    shards, manifest = [], Manifest()
-    for name, header in headers.items():
-        if own := embedded_manifest(header, folder.root / name):
-            (manifest.weights[name],), manifest.source = own.weights.values(), own.source
-            shard = _packed_shard(folder, name, header, manifest.weights[name])
-        else:
-            shard = _plain_shard(folder, name, header, cast)
-        shards.append(replace(shard, shadowed=frozenset(tensor for tensor in header.entries if places[tensor] != name)))
-    return shards, manifest if manifest.weights else None
+    return [
+        replace(shard, shadowed=frozenset(tensor for tensor in shard.tensors if places[tensor] != name))
+        for name, shard in shards.items()
+    ]
+
+
+def _check_one_save(checkpoint: Checkpoint) -> None:
+    """A save that was cut short leaves some shards of an earlier one."""
+    for shard in checkpoint.shards.values():
+        for name, checksum in shard.manifest.elsewhere.items() if shard.manifest else ():
+            info = checkpoint.tensors.get(name)
+            if not (info and info.record and info.record.xxh3 == checksum):
+                fault = f"is another save's, in {info.file}" if info else "is missing"
+                raise DamagedError(
+                    f"Tensor {name}, which was saved with {checkpoint.folder / shard.name}, {fault}. "
+                    "Save, download or copy the model again."
+                )
+
+
+def _inventory(folder: Folder, shards: list[Shard]) -> Inventory | None:
+    """None unless it was written with these very weights. `verify` reports one that is damaged."""
+    with suppress(BitfoldError):
+        listed = inventory.read(folder.path(INVENTORY)) if folder.has(INVENTORY) else None
+        if listed and all(listed.describes(shard.name, shard.header) for shard in shards):
+            return listed
+    return None
 
 
 class _Opener:
-    def __init__(self, variant: str | None, download: bool, cast: bool) -> None:
+    def __init__(self, variant: str | None, download: bool, cast: bool, salvage: bool = False) -> None:
         self._variant = variant
+        self._salvage = salvage
         self._download = download
         self._cast = cast
 
@@ -165,70 +191,110 @@ class _Opener:
             raise CheckpointError(
                 f"{folder.root / file} is not a safetensors file. {advice}Give a .safetensors file or its folder."
             )
-        if folder.has(MANIFEST):
-            manifest = read_manifest(folder.path(MANIFEST))
-            if file in (None, MANIFEST, *manifest.weights, *manifest.files):
-                return self._packed(folder, manifest, nested=False)
+        file = None if file == INVENTORY else file
         if self._variant and not file:
             places = [folder, *map(folder.child, selection.subfolders(folder))]
             if not any(selection.usual(place, self._variant) for place in places):
                 raise CheckpointError(
                     f"{folder.label} has no weights of the variant {self._variant!r}. Leave the variant out."
                 )
-        return self._plain(folder, file, nested=False)
+        return self.model(folder, selection.named(folder, file) if file else self._choose(folder), file)
 
-    def _packed(self, folder: Folder, manifest: Manifest, nested: bool) -> Checkpoint:
-        if nested and manifest.components:
-            raise CheckpointError(f"The component {folder.label} has components of its own. {FETCH_AGAIN}")
-        # A tokenizer is often saved into the folder afterwards.
-        added = [name for name in contents.companions(folder) if name not in manifest.weights]
-        files = list(dict.fromkeys([*manifest.files, *added]))
-        others = self._account(folder, list(manifest.weights), files, manifest.components)
-        shards = []
-        for name, file in manifest.weights.items():
-            if not folder.has(name):
-                raise CheckpointError(
-                    f"{folder.root / name} is missing, though the manifest lists it. {FETCH_AGAIN}{folder.remark}"
-                )
-            shards.append(_packed_shard(folder, name, folder.header(name), file))
-        components = {name: self._packed_part(folder.child(name)) for name in manifest.components}
-        return Checkpoint(folder, shards, files, [name for name in others if name != MANIFEST], components, manifest)
-
-    def _packed_part(self, folder: Folder) -> Checkpoint:
-        return self._packed(folder, read_manifest(folder.path(MANIFEST)), nested=True)
-
-    def _plain(self, folder: Folder, file: str | None, nested: bool) -> Checkpoint:
-        chosen = selection.named(folder, file) if file else self._choose(folder)
+    def model(
+        self, folder: Folder, chosen: selection.Selection, file: str | None = None, nested: bool = False
+    ) -> Checkpoint:
         # A file with no config beside it stands alone: its neighbours are unrelated.
         alone = file and not folder.has(CONFIG)
         files = [] if alone else [name for name in contents.companions(folder) if name not in chosen.files]
-        files += [chosen.index] if chosen.index and chosen.index not in files else []
+        files += [chosen.index] if chosen.index else []
         components = {}
-        for name in [] if file or nested else selection.subfolders(folder):
+        for name in [] if file or nested else self._subfolders(folder):
             child = folder.child(name)
-            if child.has(MANIFEST):
-                components[name] = self._packed_part(child)
-            elif any(selection.is_weights(entry) or entry.endswith(selection.PICKLES) for entry in child.listing()):
-                components[name] = self._plain(child, None, nested=True)
+            if any(
+                selection.is_weights(entry) or entry.endswith((*selection.PICKLES, INVENTORY))
+                for entry in child.listing()
+            ):
+                components[name] = self.model(child, self._choose(child), nested=True)
             else:
                 files += [f"{name}/{entry}" for entry in contents.companions(child)]
         if not chosen.files and not components:
             raise selection.no_weights(folder)
-        others = self._account(folder, chosen.files, files, components)
-        shards, manifest = _chosen_shards(folder, chosen, self._cast)
-        return Checkpoint(folder, shards, files, [] if alone else list(others), components, manifest, file)
+        if self._download:
+            folder.fetch([*chosen.files, *contents.needed(files)])
+        shards = _shards(folder, chosen, self._cast)
+        packed = any(shard.manifest for shard in shards) or any(part.packed for part in components.values())
+        listed = _inventory(folder, shards) if packed and not alone else None
+        files = list(dict.fromkeys([*(listed.files if listed else ()), *files]))
+        folder.watch([*chosen.files, *files])
+        kept = [*chosen.files, *files, *(f"{name}/" for name in components), *[INVENTORY] * bool(listed)]
+        others = [] if alone else list(contents.others(folder, kept))
+        checkpoint = Checkpoint(folder, shards, files, others, components, listed, file)
+        if not file:
+            _check_one_save(checkpoint)
+        return checkpoint
+
+    def _subfolders(self, folder: Folder) -> list[str]:
+        if not (self._salvage and (listed := _inventory(folder, []))):
+            return selection.subfolders(folder)
+        with suppress(CheckpointError):
+            return list(dict.fromkeys([*selection.subfolders(folder), *listed.components]))
+        return listed.components
 
     def _choose(self, folder: Folder) -> selection.Selection:
-        config = read_config(folder)
+        listed = _inventory(folder, []) if self._salvage else None
+        if not (
+            listed and all(folder.has(name) and listed.describes(name, folder.header(name)) for name in listed.weights)
+        ):
+            return self._choose_as_a_host(folder)
+        with suppress(CheckpointError):
+            if not {*(chosen := self._choose_as_a_host(folder)).files} < listed.weights.keys():
+                return chosen
+        return selection.Selection(list(listed.weights))
+
+    def _choose_as_a_host(self, folder: Folder) -> selection.Selection:
+        try:
+            config = read_config(folder)
+        except CheckpointError:  # which is raised again when the config is needed, and must not lock the weights in
+            config = None
         if _top_has_only_copies(folder, config):
             return selection.Selection([])
         if found := selection.choose(folder, self._variant, (config or {}).get("transformers_weights")):
             return found
         raise selection.no_weights(folder)
 
-    def _account(self, folder: Folder, weights: list[str], files: list[str], parts: Iterable[str]) -> Iterator[str]:
-        """Fetches the model's files and notes their versions. Gives all else that the folder holds."""
-        if self._download:
-            folder.fetch([*weights, *contents.needed(files)])
-        folder.watch([*weights, *files])
-        return contents.others(folder, [*weights, *files, *(f"{name}/" for name in parts)])
+
+def with_files(checkpoint: Checkpoint, paths: list[str]) -> Checkpoint:
+    """The checkpoint as a host reads it, which chose these weight files."""
+    if sorted(map(os.path.abspath, paths)) == sorted(
+        os.path.abspath(checkpoint.folder / name) for name in checkpoint.shards
+    ):
+        return checkpoint
+    root = Path(os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths]))
+    chosen = selection.Selection([Path(os.path.relpath(path, root)).as_posix() for path in paths])
+    return _Opener(None, True, checkpoint.is_cast).model(Folder(root, checkpoint.name), chosen, nested=True)
+
+
+def holds_packs(name: str | os.PathLike[str], variant: str | None = None, **where: Any) -> bool:
+    """Whether the weights that `name` means are packed, going by a header that is on this machine already."""
+    with suppress(BitfoldError, OSError):
+        folder, file = locate(name, **where | {"local_files_only": True})
+        chosen = selection.named(folder, file) if file else selection.choose(folder, variant, None)
+        return any(manifest.is_packed(folder.header(each)) for each in (chosen.files[:1] if chosen else ()))
+    return False
+
+
+def check_opens(staged: Path, out: Path) -> Checkpoint:
+    """Opens output as a reader will, before it is published as `out`."""
+    try:
+        checkpoint = resolve(staged)
+        for _, part in checkpoint.walk():
+            part.config  # noqa: B018 (parses it)
+            if staged.is_dir() and (part.folder / INVENTORY).exists():
+                inventory.read(part.folder / INVENTORY)
+    except OutOfMemoryError:
+        raise
+    except BitfoldError as error:
+        # The reader's remedies are for files that came from elsewhere.
+        cause = str(error).replace(str(staged), str(out)).rsplit(". ", 1)[0]
+        raise CheckpointError(f"{out} was not written, because Bitfold could not have opened it. {cause}.") from None
+    return checkpoint

@@ -12,6 +12,7 @@ from bitfold.checkpoint.header import Header, read_header
 from bitfold.checkpoint.threads import spread
 
 _Stamp = tuple[int, ...]
+SNAPSHOT = re.compile(r"(?P<cache>.*)/models--(?P<repo>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})(?:/(?P<inside>.+))?")
 
 
 def _stamp(status: os.stat_result) -> _Stamp:
@@ -56,7 +57,15 @@ class Folder:
 
     def origin(self) -> dict[str, str]:
         """How a manifest names this folder as its source. A path is its owner's business, so only its end is told."""
-        return {"name": Path(os.path.abspath(self.root)).name}
+        path = Path(os.path.abspath(self.root))
+        if cached := SNAPSHOT.fullmatch(path.as_posix()):
+            repository = cached["repo"].replace("--", "/")
+            return {
+                "name": "/".join(filter(None, [repository, cached["inside"]])),
+                "repository": repository,
+                "revision": cached["commit"],
+            }
+        return {"name": path.name}
 
     def require_whole(self) -> list[str]:
         """Refuses a folder that may lack some of the model's files, or warns if the user asked for just that."""

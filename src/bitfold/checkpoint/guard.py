@@ -1,13 +1,15 @@
-"""The keys of a packed folder's config.json that stop other programs from mistaking it for ordinary weights."""
+"""The keys of a packed folder's config.json that stop programs without Bitfold from taking packs for weights.
+
+Bitfold itself goes by the weight files, so it is not misled by a config that has lost these keys or outlived its packs.
+"""
 
 from typing import Any
 
-from bitfold.config import METHOD
+from bitfold.config import METHOD, method_of
 
 CONFIG = "config.json"
 SOURCE_CONFIG = "config.source.json"
 
-# transformers only warns of an unknown quant_method. It does refuse, and print, a weights file name like this one.
 _NOTICE = "weights packed by Bitfold: load them with bitfold.from_pretrained(), or run `bitfold unpack`"
 
 
@@ -15,35 +17,38 @@ def is_for_diffusers(config: dict[str, Any]) -> bool:
     return "_class_name" in config and "architectures" not in config
 
 
+def _with_notice(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers only warns of an unknown quant_method. It does refuse, and print, an unknown fusion."""
+    return config | {"fusion_config": {**(config.get("fusion_config") or {}), _NOTICE: True}}
+
+
 def guarded(config: dict[str, Any]) -> dict[str, Any]:
-    result = dict(config)
-    if not result.get("quantization_config"):
-        result["quantization_config"] = {"quant_method": METHOD}
-    if not is_for_diffusers(config):
-        result["transformers_weights"] = _NOTICE
-        # AutoModelForCausalLM may read only this part of a vision-language model's config.
-        if isinstance(config.get("text_config"), dict):
-            result["text_config"] = {**config["text_config"], "transformers_weights": _NOTICE}
-    return result
-
-
-def _is_guard(key: str, value: object) -> bool:
-    if key == "quantization_config":
-        return isinstance(value, dict) and value.get("quant_method") == METHOD
-    return key == "transformers_weights" and value == _NOTICE
+    result = config | {"quantization_config": config.get("quantization_config") or {"quant_method": METHOD}}
+    if is_for_diffusers(config):
+        return result
+    # AutoModelForCausalLM may read only this part of a vision-language model's config.
+    if isinstance(config.get("text_config"), dict):
+        result["text_config"] = _with_notice(config["text_config"])
+    return _with_notice(result)
 
 
 def unguarded(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: unguarded(value) if key == "text_config" and isinstance(value, dict) else value
-        for key, value in config.items()
-        if not _is_guard(key, value)
-    }
+    result = dict(config)
+    if method_of(result.get("quantization_config")) == METHOD:
+        del result["quantization_config"]
+    if result.get("transformers_weights") == _NOTICE:  # where version 1 put it
+        del result["transformers_weights"]
+    if isinstance(fusions := result.get("fusion_config"), dict) and _NOTICE in fusions:
+        result["fusion_config"] = {name: value for name, value in fusions.items() if name != _NOTICE}
+        if not result["fusion_config"]:
+            del result["fusion_config"]
+    if isinstance(result.get("text_config"), dict):
+        result["text_config"] = unguarded(result["text_config"])
+    return result
 
 
-def lift(config: Any) -> None:
-    """Takes the guards off a transformers config object, in place."""
-    for part in (config, getattr(config, "text_config", None)):
-        for key, value in list(getattr(part, "__dict__", {}).items()):
-            if _is_guard(key, value):
-                delattr(part, key)
+def put(config: Any, on: bool) -> None:
+    """Puts the guards on a transformers config object, or takes them off."""
+    for part in filter(None, (config, vars(config).get("text_config"))):
+        fields = unguarded(vars(part))
+        part.__dict__ = (guarded if part is config else _with_notice)(fields) if on else fields

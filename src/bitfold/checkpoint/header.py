@@ -83,7 +83,7 @@ def _is_size(value: object) -> bool:
     return type(value) is int and 0 <= value < 1 << 63
 
 
-def _entry(name: str, fields: Any) -> Entry:
+def entry_of(name: str, fields: Any) -> Entry:
     match fields:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, end]}:
             if len(shape) > MAX_DIMENSIONS:
@@ -104,7 +104,7 @@ def parse_header(text: str | bytes, where: object) -> Header:
         if not isinstance(metadata, dict):
             raise ValueError("it is not a table of tensors")
         check_limit(len(fields), MAX_TENSORS, "tensors", where)
-        entries = sorted((_entry(*item) for item in fields.items()), key=lambda entry: (entry.start, entry.nbytes))
+        entries = sorted((entry_of(*item) for item in fields.items()), key=lambda entry: (entry.start, entry.nbytes))
         end = 0
         for entry in entries:
             if entry.start != end:

@@ -1,19 +1,17 @@
 """A model on the Hugging Face Hub, as a folder whose files arrive in the Hub cache when asked for."""
 
-import multiprocessing
-import time
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils._http import http_backoff, http_stream_backoff
 
 from bitfold.checkpoint.files import CheckpointError
 from bitfold.checkpoint.folder import Folder
@@ -22,8 +20,11 @@ from bitfold.checkpoint.header import Header, read_header, take_header
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 15
-_PAUSES = (0.5, 1.0, 2.0, 4.0)  # in seconds, before each further try
-_LONGEST_PAUSE = 30  # whatever the Hub asks for
+_RETRIES: dict[str, Any] = {
+    "max_retries": 2,  # few, since the cache may serve instead
+    "base_wait_time": 0.5,
+    "retry_on_status_codes": (408, 429, 500, 502, 503, 504),
+}
 _DOWNLOADS_AT_ONCE = 8
 _FIRST_READ_BYTES = 1 << 17  # holds most headers
 
@@ -31,32 +32,6 @@ _FIRST_READ_BYTES = 1 << 17  # holds most headers
 def _refusal(error: Exception) -> Exception:
     """The Hub's own answer, which its client may wrap."""
     return error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
-
-
-def _pause_after(error: Exception, failures: int) -> float | None:
-    """The time to wait before trying again, if the fault may pass."""
-    response = getattr(_refusal(error), "response", None)
-    if response is None:
-        # The client passes on the errors of whichever HTTP library it uses, so they are known by name.
-        kinds = {kind.__name__ for kind in type(error).__mro__}
-        broke_off = kinds & {"TimeoutException", "RemoteProtocolError", "ReadError", "WriteError"}
-        return _PAUSES[0] if broke_off and not failures else None
-    if failures == len(_PAUSES) or (response.status_code not in (408, 429) and response.status_code < 500):
-        return None
-    asked = response.headers.get("Retry-After", "")
-    return min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else _PAUSES[failures]
-
-
-def retried(request: Callable[[], T]) -> T:
-    for failures in count():
-        try:
-            result = request()
-            break
-        except Exception as error:
-            if (pause := _pause_after(error, failures)) is None:
-                raise
-        time.sleep(pause)
-    return result
 
 
 class _NoBar(hub.utils.tqdm):
@@ -70,6 +45,7 @@ class Repository:
     revision: str | None = None
     token: str | bool | None = None
     cache_dir: str | Path | None = None
+    renewed: set[str] | None = None  # under force_download, the files that have been downloaded again
 
     @property
     def cache(self) -> Path:
@@ -81,6 +57,23 @@ class Repository:
         reference = self.cache / "refs" / revision
         snapshot = self.cache / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
         return snapshot if snapshot.is_dir() else None
+
+    def info(self) -> hub.ModelInfo:
+        """As `model_info`, which the client does not try again."""
+        revision = f"/revision/{quote(self.revision, safe='')}" if self.revision else ""
+        url, headers = (
+            f"{constants.ENDPOINT}/api/models/{self.id}{revision}",
+            hub.utils.build_hf_headers(token=self.token),
+        )
+        response = http_backoff(
+            "GET", url, params={"blobs": True}, headers=headers, timeout=_TIMEOUT_SECONDS, **_RETRIES
+        )
+        hub.utils.hf_raise_for_status(response)
+        return hub.ModelInfo(**response.json())
+
+    def folder(self, info: hub.ModelInfo) -> "HubFolder":
+        hashes = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in info.siblings or ()}
+        return HubFolder(self, str(info.sha), hashes)
 
     def explain(self, error: Exception) -> str:
         status = getattr(getattr(error, "response", None), "status_code", None)
@@ -106,8 +99,8 @@ class Repository:
 
     def ask(self, request: Callable[[], T]) -> T:
         try:
-            return retried(request)
-        except Exception as error:  # of any kind, as in `_pause_after`
+            return request()
+        except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
             raise CheckpointError(self.explain(_refusal(error))) from error
 
 
@@ -123,7 +116,7 @@ class _RemoteFile:
     def _get(self, length: int) -> tuple[bytes, int | None]:
         headers = hub.utils.build_hf_headers(token=self._repository.token)
         headers |= {"Range": f"bytes=0-{length - 1}", "Accept-Encoding": "identity"}
-        with hub.get_session().stream("GET", self._url, headers=headers, timeout=_TIMEOUT_SECONDS) as response:
+        with http_stream_backoff("GET", self._url, headers=headers, timeout=_TIMEOUT_SECONDS, **_RETRIES) as response:
             hub.utils.hf_raise_for_status(response)
             # A server that ignores the range sends the whole file.
             data = next(response.iter_bytes(length), b"")
@@ -169,18 +162,15 @@ class HubFolder(Folder):
     def check_published(self, names: list[str]) -> None:
         super().check_published([name for name in names if name not in self._checked])
 
+    def _is_here(self, name: str) -> bool:
+        renewed = self._repository.renewed
+        return (self.root / name).exists() and (renewed is None or self._prefix + name in renewed)
+
     def fetch(self, names: Collection[str]) -> None:
-        wanted = [name for name in names if name in self._hashes and not (self.root / name).exists()]
-        if len(wanted) > 1:
+        if wanted := [name for name in names if name in self._hashes and not self._is_here(name)]:
             # Unlike an executor's, these threads do not keep the process alive after Ctrl-C.
-            with ThreadPool(min(len(wanted), _DOWNLOADS_AT_ONCE)) as pool:
-                results, left = pool.imap_unordered(self._download, wanted), len(wanted)
-                while left:
-                    with suppress(multiprocessing.TimeoutError):
-                        results.next(timeout=0.2)  # on Windows, Ctrl-C does not end a wait
-                        left -= 1
-        elif wanted:
-            self._download(*wanted)
+            with ThreadPool(_DOWNLOADS_AT_ONCE) as pool:
+                pool.map(self._download, wanted, chunksize=1)
         for name in names:
             if (remote := self._remote_headers.get(name)) is not None:
                 if read_header(self.root / name).text != remote.text:
@@ -192,25 +182,33 @@ class HubFolder(Folder):
         # By branch, not by commit, so that the cache can find the model again when offline.
         options: Any = {"revision": repository.revision, "token": repository.token, "cache_dir": repository.cache_dir}
         options |= {} if name.endswith(".safetensors") else {"tqdm_class": _NoBar}
-        for again in (False, True):
-            repository.ask(
-                partial(hub.hf_hub_download, repository.id, self._prefix + name, force_download=again, **options)
-            )
+        force = repository.renewed is not None
+        for last in (False, True):
+            download = partial(hub.hf_hub_download, repository.id, self._prefix + name, force_download=force, **options)
+            try:
+                repository.ask(download)
+            except CheckpointError:
+                if last:
+                    raise
+                continue
+            force = True
             if not path.exists():
                 raise CheckpointError(f"The download of {self.label} was cut off, or the model changed. Run again.")
             if self._is_as_published(name):
                 self._checked.add(name)
+                if repository.renewed is not None:
+                    repository.renewed.add(self._prefix + name)
                 return
         # Other programs would take it from the cache unchecked.
         path.resolve().unlink()
         path.unlink(missing_ok=True)
         raise CheckpointError(
-            f"{self._label_of(name)} arrived damaged twice: it does not have the Hub's hash. "
+            f"{self._label_of(name)} arrived damaged: it does not have the Hub's hash. "
             "Check the connection and any proxy or mirror, and run again."
         )
 
     def header(self, name: str) -> Header:
-        if (self.root / name).exists():
+        if self._is_here(name):
             return super().header(name)
         file = _RemoteFile(self._repository, self._commit, self._prefix + name)
         header = self._remote_headers[name] = take_header(file.read, file.size, self._label_of(name))
@@ -255,11 +253,8 @@ def open_repository(repository: Repository, local_files_only: bool) -> Folder:
         )
     else:
         try:
-            options: Any = {"revision": repository.revision, "token": repository.token, "timeout": _TIMEOUT_SECONDS}
-            info = retried(partial(hub.HfApi().model_info, repository.id, files_metadata=True, **options))
-            hashes = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in info.siblings or ()}
-            return HubFolder(repository, str(info.sha), hashes)
-        except Exception as error:  # of any kind, as in `_pause_after`
+            return repository.folder(repository.info())
+        except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
             failure, problem = error, repository.explain(error)
     if snapshot := repository.cached_snapshot():
         origin = {"repository": repository.id, "revision": snapshot.name}

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bitfold._core import abi
-from bitfold.checkpoint import casting, codec
+from bitfold.checkpoint import casting, numpy_packs
 from bitfold.checkpoint.contents import companions, is_hidden, needed
 from bitfold.checkpoint.files import (
     CHUNK_BYTES,
@@ -25,20 +26,24 @@ from bitfold.checkpoint.files import (
     Bytes,
     CheckpointError,
     has_byte_order_mark,
+    hash_file,
     read_json,
     write_json,
 )
 from bitfold.checkpoint.folder import Folder
 from bitfold.checkpoint.guard import CONFIG, SOURCE_CONFIG, unguarded
 from bitfold.checkpoint.header import DTYPES, Header
-from bitfold.checkpoint.manifest import MANIFEST, Manifest, Record
-from bitfold.checkpoint.selection import is_weights, subfolders
+from bitfold.checkpoint.inventory import INVENTORY, Inventory
+from bitfold.checkpoint.manifest import Manifest, Record
+from bitfold.checkpoint.selection import PICKLES, is_weights, read_by_the_host, subfolders
 from bitfold.checkpoint.threads import spread
 from bitfold.errors import ArgumentError, DamagedError, NewerFormatError
 from bitfold.formats import LAYOUTS
 
 if TYPE_CHECKING:
     import torch
+
+_SCALE = re.compile(r"(weight_scale(_inv|_2)?|scale_weight|scaled_fp8|comfy_quant|\.qweight|\.SCB|\.absmax)$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +70,13 @@ class Shard:
     source: Header  # the header before packing
     tensors: dict[str, TensorInfo]  # in the order of the source's data
     shadowed: frozenset[str]  # tensors that the index takes from another file
+    manifest: Manifest | None
+
+
+def refuse_scales(name: str, tensors: Iterable[str]) -> None:
+    """A quantised weight means nothing without its scale, which a cast or an ordinary layer would drop."""
+    if scale := next(filter(_SCALE.search, tensors), None):
+        raise CheckpointError(f"{name} is already quantised: it has {scale}. Use the model's bf16 release.")
 
 
 def read_config(folder: Folder) -> dict[str, Any] | None:
@@ -84,7 +96,7 @@ class Checkpoint:
         files: list[str],
         others: list[str],
         components: dict[str, Checkpoint],
-        manifest: Manifest | None = None,
+        inventory: Inventory | None = None,
         named_file: str | None = None,
     ) -> None:
         self._folder = folder
@@ -98,7 +110,7 @@ class Checkpoint:
         self.files = files  # config, tokenizer and the like
         self.others = others  # all else in the folder
         self.components = components
-        self.manifest = manifest
+        self.inventory = inventory
         self.named_file = named_file  # if the user named a file, not its folder
 
     def __fspath__(self) -> str:
@@ -127,7 +139,13 @@ class Checkpoint:
 
     @property
     def packed(self) -> bool:
-        return self.manifest is not None
+        return any(shard.manifest for _, part in self.walk() for shard in part.shards.values())
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """What a packed checkpoint says of where it came from."""
+        told = (shard.manifest.origin for _, part in self.walk() for shard in part.shards.values() if shard.manifest)
+        return dict((self.inventory and self.inventory.origin) or next(told, {}))
 
     @property
     def single(self) -> bool:
@@ -153,7 +171,10 @@ class Checkpoint:
         origin = self._folder.origin()
         if self.named_file:
             origin["name"] = f"{origin['name']}/{self.named_file}" if "repository" in origin else self.named_file
-        return origin
+        credited = {
+            key: text for key in ("name", "repository", "revision") if isinstance(text := self.source.get(key), str)
+        }
+        return credited if "repository" in credited and "repository" not in origin else origin
 
     def fetch_whole(self) -> list[str]:
         """Gets every file and compares it with the Hub's hash, before a copy is made to keep. Returns warnings."""
@@ -198,11 +219,13 @@ class Checkpoint:
         return casting.Cast(len(cast), sum(math.prod(info.shape) for *_, info in cast), changed) if cast else None
 
     @contextmanager
-    def readable_folder(self) -> Iterator[Path]:
+    def readable_folder(self, without: Collection[str] = ()) -> Iterator[Path]:
         """The folder as host libraries can read it. They fail on JSON with a BOM, so such a one gets a stand-in."""
-        paths = {name: path for name in needed(self.files) if (path := self.path(name)).is_file()}
+        paths = {
+            name: path for name in needed(self.files) if name not in without and (path := self.path(name)).is_file()
+        }
         marked = {name for name, path in paths.items() if name.endswith(".json") and has_byte_order_mark(path)}
-        if not marked:
+        if not (marked or {*without} & {*self.files}):
             yield self.folder
             return
         with tempfile.TemporaryDirectory() as temporary:
@@ -216,12 +239,22 @@ class Checkpoint:
             yield Path(temporary)
 
     def model_files(self) -> list[str]:
-        """What may be published. A manifest can list more, since earlier releases packed every text file."""
-        names = {prefix + name for prefix, part in self.walk() for name in [*part.shards, MANIFEST, SOURCE_CONFIG]}
-        names |= {prefix + name for prefix, part in self.walk() for name in part.files if is_weights(name)}
+        """What may be published. An inventory can list more, since earlier releases packed every text file."""
+        names = set()
+        for prefix, part in self.walk():
+            own = [name for name in part.files if is_weights(name) or name == SOURCE_CONFIG]
+            names |= {prefix + name for name in [*part.shards, *own, *[INVENTORY] * bool(part.inventory)]}
         for prefix in ["", *(f"{name}/" for name in subfolders(self._folder))]:
             names |= {prefix + name for name in companions(self._folder.child(prefix))}
         return sorted(filter(self._folder.has, names))
+
+    def read_by_the_host(self) -> set[str]:
+        """The tensors, each with its part's prefix, that must stay unpacked."""
+        return {
+            prefix + name
+            for prefix, part in self.walk()
+            for name in read_by_the_host(self._folder, prefix[:-1], part.config, part.tensors)
+        }
 
     def walk(self) -> Iterator[tuple[str, Checkpoint]]:
         """This checkpoint and its components, each with the prefix of its paths: "", "transformer/"."""
@@ -234,7 +267,25 @@ class Checkpoint:
         if self.packed:
             for name in names:
                 self.read(name, verify=verify)
+        for name, digest in self.inventory.files.items() if self.inventory else ():
+            # A host reads these itself, and knows no checksum.
+            if (
+                name.endswith((".safetensors", *PICKLES))
+                and self._folder.has(name)
+                and hash_file(self.path(name)) != digest
+            ):
+                raise DamagedError(
+                    f"{self.folder / name} has changed since it was packed. {FETCH_AGAIN} "
+                    f"If you replaced it, delete its line from {INVENTORY}."
+                )
         self.confirm_unchanged()
+
+    def require_unquantised(self) -> None:
+        for _, part in self.walk():
+            if (part.config or {}).get("quantization_config"):
+                raise CheckpointError(f"{self.name} is already quantised. Use the model's bf16 release.")
+            if any(info.dtype.startswith(("F8", "F4", "I8", "U8", "I32")) for info in part.tensors.values()):
+                refuse_scales(self.name, part.tensors)
 
     def require_bf16(self) -> None:
         dtypes = Counter(info.dtype for _, part in self.walk() for info in part.tensors.values())
@@ -244,6 +295,7 @@ class Checkpoint:
                     f"{self.name} is a PEFT adapter. Give its base model, or merge it into that first."
                 )
             found = ", ".join(f"{count} {DTYPES.get(name, [name])[0]}" for name, count in dtypes.most_common())
+            self.require_unquantised()
             raise CheckpointError(
                 f"{self.name} has no bf16 weights (its tensors: {found or 'none'}), and Bitfold packs only bf16. "
                 "Use a bf16 release of the model, or cast it with `--dtype bfloat16` (in Python, "
@@ -345,7 +397,7 @@ class Checkpoint:
         return data
 
     def _check_stored(self, info: TensorInfo, stored: Bytes) -> None:
-        if info.record and codec.checksum(stored) != info.record.xxh3:
+        if info.record and numpy_packs.checksum(stored) != info.record.xxh3:
             raise self._damaged(info, "its checksum does not match")
 
     def source_slices(self, info: TensorInfo) -> Iterator[Bytes]:
@@ -366,14 +418,14 @@ class Checkpoint:
         for _ in self._hashed(info, slices):
             pass
 
-    def _pack(self, info: TensorInfo, stored: Bytes) -> codec.Pack:
+    def _pack(self, info: TensorInfo, stored: Bytes) -> numpy_packs.Pack:
         try:
-            pack = codec.Pack(stored)
+            pack = numpy_packs.Pack(stored)
         except NewerFormatError as error:
             raise NewerFormatError(f"Tensor {info.name} of {self.name}: {error}. Upgrade Bitfold.") from error
         except (DamagedError, ArgumentError) as error:
             raise self._damaged(info, str(error).removeprefix(f"{abi.status_text(abi.DAMAGED)}: ")) from error
-        if pack.layout != info.layout or not codec.fits(pack.rows, pack.cols, info.shape):
+        if pack.layout != info.layout or not numpy_packs.fits(pack.rows, pack.cols, info.shape):
             raise self._damaged(info, "its pack has not the manifest's shape and layout")
         return pack
 

@@ -5,17 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bitfold.checkpoint import codec
+from bitfold.checkpoint import inventory, numpy_packs
+from bitfold.checkpoint.atomic_output import staged
 from bitfold.checkpoint.contents import is_hidden
-from bitfold.checkpoint.encoding import Output, encode
+from bitfold.checkpoint.file_writer import Output, encode
 from bitfold.checkpoint.files import CheckpointError, hash_file, read_json, write_json
-from bitfold.checkpoint.guard import CONFIG
-from bitfold.checkpoint.manifest import FILE_METADATA, MANIFEST, Manifest, WeightFile
+from bitfold.checkpoint.finding import check_opens
+from bitfold.checkpoint.guard import CONFIG, SOURCE_CONFIG, guarded
 from bitfold.checkpoint.model import Checkpoint
 from bitfold.checkpoint.restoring import restore_files
 from bitfold.checkpoint.selection import is_weights
-from bitfold.checkpoint.staging import staged
-from bitfold.checkpoint.writing import finish_folder, reopen
 
 # Told the bytes of source weights that have just been dealt with.
 Progress = Callable[[int], None]
@@ -56,8 +55,10 @@ def _only_file(checkpoint: Checkpoint, out: Path) -> str | None:
 
 
 def require_packable(source: Checkpoint) -> None:
-    if any(part.packed for _, part in source.walk()):
+    if source.packed:
         raise CheckpointError(f"{source.name} is already packed. To change its layout, run `bitfold unpack` first.")
+    if any(part.is_cast for _, part in source.walk()):
+        source.require_unquantised()
     source.require_bf16()
 
 
@@ -85,57 +86,66 @@ def _copy_file(part: Checkpoint, name: str, target: Path) -> str:
     return hash_file(target)
 
 
-def _pack_folder(source: Checkpoint, work: Path, layout: str, advance: Progress) -> None:
-    parts = []
-    for prefix, part in source.walk():
-        folder = work / prefix
-        folder.mkdir(exist_ok=True)
-        files = {name: _copy_file(part, name, folder / name) for name in part.files}
-        outputs = [Output(part, shard, folder / name, lambda _: FILE_METADATA) for name, shard in part.shards.items()]
-        parts.append((folder, Manifest(files=files, components=list(part.components)), part.config, outputs))
-    encode([output for *_, outputs in parts for output in outputs], layout, advance)
-    for folder, manifest, config, outputs in parts:
-        manifest.weights = {output.shard.name: output.finish() for output in outputs}
-        manifest.source = _origin(source) if folder == work else {}
-        finish_folder(folder, manifest, config)
-
-
-def _pack_file(source: Checkpoint, name: str, path: Path, layout: str, advance: Progress) -> None:
-    origin = _origin(source, finished=False)
-
-    def metadata(file: WeightFile) -> dict[str, str]:
-        return Manifest({name: file}, source=origin).as_metadata()
-
-    output = Output(source, source.shards[name], path, metadata)
-    encode([output], layout, advance)
+def _write_weights(source: Checkpoint, path_of: Callable[[str], Path], layout: str, advance: Progress) -> set[str]:
+    """Returns the prefixes of the parts that hold a pack."""
+    origin, kept = _origin(source, finished=False), source.read_by_the_host()
+    outputs = [
+        (
+            prefix,
+            Output(
+                part, shard, path_of(prefix + name), origin, {each for each in shard.tensors if prefix + each in kept}
+            ),
+        )
+        for prefix, part in source.walk()
+        for name, shard in part.shards.items()
+    ]
+    encode([output for _, output in outputs], layout, advance)
     origin = _origin(source)
-    output.finish()
+    for _, output in outputs:
+        output.finish(origin)
+    return {prefix for prefix, output in outputs if any(record.layout for record in output.records.values())}
+
+
+def _pack_folder(source: Checkpoint, work: Path, layout: str, advance: Progress) -> None:
+    hashes = {}
+    for prefix, part in source.walk():
+        (work / prefix).mkdir(exist_ok=True)
+        hashes[prefix] = {name: _copy_file(part, name, work / prefix / name) for name in part.files}
+    with_packs = _write_weights(source, work.joinpath, layout, advance)
+    for prefix, part in source.walk():
+        folder, files = work / prefix, hashes[prefix]
+        if prefix in with_packs and part.config is not None:
+            (folder / CONFIG).rename(folder / SOURCE_CONFIG)
+            write_json(folder / CONFIG, guarded(part.config))
+            files |= {SOURCE_CONFIG: files[CONFIG], CONFIG: hash_file(folder / CONFIG)}
+        inventory.write(folder, {} if prefix else _origin(source), list(part.shards), files, list(part.components))
 
 
 def pack(source: Checkpoint, out: Path, layout: str = "compact", advance: Progress = no_progress) -> list[str]:
     """Writes `source` to the new folder `out`, checking that each pack decodes to its tensor. Returns warnings.
 
-    If `out` ends in .safetensors it is one file, with the manifest inside.
+    If `out` ends in .safetensors it is one file.
     """
-    layout = codec.file_layout(layout)
+    layout = numpy_packs.file_layout(layout)
     require_packable(source)
     only = _only_file(source, out)
     with staged(out, least_bytes=source_bytes(source) // 2, only=only and out.name) as work:
         warnings = source.fetch_whole()
         if only:
-            _pack_file(source, only, work / out.name, layout, advance)
+            _write_weights(source, lambda _: work / out.name, layout, advance)
         else:
             _pack_folder(source, work, layout, advance)
-        reopen(work / out.name if only else work, out)
+        check_opens(work / out.name if only else work, out)
         source.confirm_unchanged(documents=True)
         source.confirm_complete()
     return warnings
 
 
 def require_packed(checkpoint: Checkpoint) -> None:
-    if not any(part.packed for _, part in checkpoint.walk()):
-        where = "no manifest in its header" if checkpoint.single else f"no {MANIFEST}"
-        raise CheckpointError(f"{checkpoint.name} is not packed: it has {where}. `bitfold pack` makes one.")
+    if not checkpoint.packed:
+        raise CheckpointError(
+            f"{checkpoint.name} is not packed: its weights have no manifest. `bitfold pack` packs it."
+        )
 
 
 def unpack(packed: Checkpoint, out: Path, advance: Progress = no_progress) -> list[str]:

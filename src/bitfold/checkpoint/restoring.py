@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from bitfold.checkpoint.files import CheckpointError, hash_file, write_json
+from bitfold.checkpoint.files import CheckpointError, hash_file, read_json, write_json
 from bitfold.checkpoint.guard import CONFIG, SOURCE_CONFIG
 from bitfold.checkpoint.model import Checkpoint
 
@@ -12,7 +12,7 @@ CARD, SOURCE_CARD = "README.md", "README.source.md"
 
 def originals(part: Checkpoint) -> dict[str, str]:
     """The source's files that Bitfold has rewritten, and where it put each as it was."""
-    listed = part.manifest.files if part.manifest else {}
+    listed = part.inventory.files if part.inventory else {}
     found = {CONFIG: SOURCE_CONFIG} if SOURCE_CONFIG in listed else {}
     if CARD in listed and SOURCE_CARD in part.files and SOURCE_CARD not in listed:
         found[CARD] = SOURCE_CARD
@@ -50,13 +50,22 @@ def _check_config(part: Checkpoint, folder: Path, expected: str | None) -> list[
     return [f"{path} has changed since it was packed, or is missing; the output has {outcome}."]
 
 
+def _is_guarded(part: Checkpoint) -> bool:
+    with suppress(CheckpointError):
+        return bool(read_json(part.path(CONFIG)) != part.config)
+    return False
+
+
 def restore_files(part: Checkpoint, folder: Path) -> list[str]:
     """Copies config, tokenizer and the like into `folder`, and returns warnings."""
-    hashes, rewritten = part.manifest.files if part.manifest else {}, originals(part)
+    hashes, rewritten = part.inventory.files if part.inventory else {}, originals(part)
     names = {kept: name for name, kept in rewritten.items()}
     warnings = []
     for name in part.files:
-        if name not in rewritten:
+        if name == CONFIG and name not in rewritten and _is_guarded(part):  # as a host saves it
+            folder.mkdir(parents=True, exist_ok=True)
+            write_json(folder / CONFIG, part.config or {})
+        elif name not in rewritten:
             restored = names.get(name, name)
             warnings += _copy(part, name, folder / restored, hashes.get(name, hashes.get(restored)))
     return warnings + (_check_config(part, folder, hashes.get(CONFIG)) if CONFIG in rewritten else [])

@@ -1,7 +1,8 @@
 """Which of a plain folder's files make up the model."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,11 @@ PIPELINE_INDEX = "model_index.json"
 _STEMS = ("model", "diffusion_pytorch_model")
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(\..*)?\.safetensors")
 _INDEX = re.compile(r".*\.safetensors\.(.*\.)?index\.(.*\.)?json")
+_USUAL = re.compile(r"(model|(diffusion_)?pytorch_model)([.-].+)?\.(safetensors|bin)(\..*index.*\.json)?")
+# What leaves "model.variant" of the names of its file, shards and index.
+_SHARDING = re.compile(r"-\d+-of-\d+|\.safetensors|\.index|\.json$")
+_USUAL_PICKLE = re.compile(r"(diffusion_)?pytorch_model\.bin(\.index\.json)?")
+_ADAPTER = "adapter_model.safetensors"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -56,18 +62,35 @@ def named(folder: Folder, name: str) -> Selection:
     return _indexed(folder, name) if name.endswith(".json") else Selection([name])
 
 
-def usual_names(variant: str | None) -> Iterator[str]:
+def usual_names(variant: str | None) -> list[str]:
+    """In the hosts' order. Where saves have left both, transformers takes the file, and diffusers the index."""
     tag = f".{variant}" if variant else ""
-    for stem in _STEMS:
-        yield f"{stem}.safetensors.index{tag}.json"
-        yield f"{stem}{tag}.safetensors.index.json"
-        yield f"{stem}.safetensors{tag}.index.json"
-        yield f"{stem}{tag}.safetensors"
+    indexes = [f".safetensors.index{tag}.json", f"{tag}.safetensors.index.json", f".safetensors{tag}.index.json"]
+    single = f"{tag}.safetensors"
+    return [*(_STEMS[0] + end for end in (single, *indexes)), *(_STEMS[1] + end for end in (*indexes, single))]
 
 
 def usual(folder: Folder, variant: str | None) -> Selection | None:
     """The weights under the names that transformers and diffusers give them."""
-    return next((named(folder, name) for name in usual_names(variant) if folder.has(name)), None)
+    found = list(filter(folder.has, usual_names(variant)))
+    for index in filter(_INDEX.fullmatch, found[1:]):
+        # An index that has the file among its shards is no older save's.
+        with suppress(CheckpointError):
+            if found[0] in (whole := _indexed(folder, index)).files:
+                return whole
+    return named(folder, found[0]) if found else None
+
+
+def is_usual(name: str) -> bool:
+    """Whether a host would give this name to weights or an index, of any variant and format."""
+    return bool(_USUAL.fullmatch(name))
+
+
+def superseded(present: Iterable[str], written: Collection[str]) -> list[str]:
+    """An earlier save's files, shards and indexes of the same model and variant as those just written."""
+    models = {_SHARDING.sub("", name) for name in written}
+    ours = (name for name in present if ".safetensors" in name and name not in written)
+    return [name for name in ours if is_usual(name.rpartition("/")[2]) and _SHARDING.sub("", name) in models]
 
 
 def _whole_set_of_shards(folder: Folder, files: list[str]) -> bool:
@@ -90,8 +113,11 @@ def choose(folder: Folder, variant: str | None, configured: object) -> Selection
         if selection := usual(folder, tag):
             return selection
     listing = folder.listing()
+    if any(map(_USUAL_PICKLE.fullmatch, listing)):  # which a host would take, so the rest are other weights
+        return None
     indexes = [name for name in listing if _INDEX.fullmatch(name)]
     files = [name for name in listing if name.endswith(".safetensors")]
+    files = [name for name in files if name != _ADAPTER] or files
     if len(indexes) == 1:
         return _indexed(folder, indexes[0])
     if not files:
@@ -123,6 +149,23 @@ def sentence_modules(folder: Folder) -> list[dict[str, str]]:
     """The modules of a sentence-transformers model, each with its `path` and `type`."""
     modules = read_json(folder.path("modules.json"), list) if folder.has("modules.json") else []
     return [{key: str(each.get(key)) for key in ("path", "type")} for each in modules if isinstance(each, dict)]
+
+
+def read_by_the_host(folder: Folder, part: str, config: dict[str, Any] | None, tensors: Iterable[str]) -> set[str]:
+    """The tensors of the subfolder `part` that a host reads past its loader, and so must find unpacked."""
+    for module in sentence_modules(folder):
+        own = module["type"].startswith("sentence_transformers.") and not module["type"].endswith("Transformer")
+        if own and module["path"] == part:
+            return set(tensors)
+    # transformers reads the layers for multi-token prediction when generate() asks for them.
+    text = (config or {}).get("text_config")
+    text = text if isinstance(text, dict) else config or {}
+    if not any(value for key, value in text.items() if "nextn" in key or "mtp" in key):
+        return set()
+    depth = text.get("num_hidden_layers")
+    beyond = range(depth, depth + 16) if isinstance(depth, int) else ()
+    drafting = re.compile("|".join([r"(^|\.)mtp[._]", *(rf"^model\.(language_model\.)?layers\.{n}\." for n in beyond)]))
+    return set(filter(drafting.search, tensors))
 
 
 def part_at_top(index: dict[str, Any], config: dict[str, Any] | None, in_subfolders: Container[str]) -> str | None:

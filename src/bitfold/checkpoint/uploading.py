@@ -1,28 +1,34 @@
 """Publishing a packed checkpoint on the Hugging Face Hub, in one commit."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import json
+import time
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import huggingface_hub as hub
 
-from bitfold.checkpoint import card, verifying
-from bitfold.checkpoint.contents import is_document
-from bitfold.checkpoint.files import CheckpointError
-from bitfold.checkpoint.hub import retried
-from bitfold.checkpoint.manifest import MANIFEST
+from bitfold.checkpoint import card, selection, verifying
+from bitfold.checkpoint.contents import companions, is_document, is_read_by_loaders, needed
+from bitfold.checkpoint.files import FETCH_AGAIN, CheckpointError, hash_file, read_json
+from bitfold.checkpoint.folder import Folder
+from bitfold.checkpoint.guard import CONFIG, SOURCE_CONFIG
+from bitfold.checkpoint.hub import Repository
+from bitfold.checkpoint.inventory import INVENTORY
 from bitfold.checkpoint.model import Checkpoint
 from bitfold.checkpoint.packing import Progress, no_progress, require_packed
 from bitfold.checkpoint.restoring import CARD, SOURCE_CARD
 from bitfold.checkpoint.selection import PICKLES, is_weights
-from bitfold.errors import ArgumentError, DamagedError
+from bitfold.errors import ArgumentError, BitfoldError, DamagedError
 from bitfold.text import cause_of
 
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 120  # of silence; the Hub may take a minute over a commit
+_PAUSES = (1.0, 4.0)  # in seconds, before each further try
+_EDITABLE = (".jinja", ".py")
 
 
 @dataclass(frozen=True)
@@ -33,34 +39,71 @@ class Upload:
     warnings: list[str]
 
 
-def _ask(repository: str, request: Callable[[], T]) -> T:
-    def limited() -> T:
-        # The client's uploading calls take no time limit, and its session has none.
-        session = hub.get_session()
-        before, session.timeout = session.timeout, _TIMEOUT_SECONDS
-        try:
-            return request()
-        finally:
-            session.timeout = before
-
+def _ask(repository: str, request: Callable[[], T], pauses: tuple[float, ...] = _PAUSES) -> T:
+    """The client neither limits nor repeats its uploading calls, though each of these is safe to repeat."""
+    session = hub.get_session()
+    before, session.timeout = session.timeout, _TIMEOUT_SECONDS
     try:
-        return retried(limited)
+        return request()
     except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        status = getattr(getattr(error, "response", None), "status_code", 500)
         if status in (401, 403):
             raise CheckpointError(
                 f"The Hub does not let you write to {repository} (HTTP {status}). Check the owner's name, and log in "
                 "with `hf auth login`, or set HF_TOKEN, using a token that may write."
             ) from error
-        raise CheckpointError(f"Cannot upload to {repository}: {cause_of(error)}. Run again to resume.") from error
+        if not pauses or (status < 500 and status != 429):
+            raise CheckpointError(f"Cannot upload to {repository}: {cause_of(error)}. Run again to resume.") from error
+    finally:
+        session.timeout = before
+    time.sleep(pauses[0])
+    return _ask(repository, request, pauses[1:])
 
 
-def _files(packed: Checkpoint) -> dict[str, Path]:
+def _files(packed: Checkpoint) -> dict[str, Path | bytes]:
     names = [*packed.shards] if packed.single else packed.model_files()
-    paths = {name: packed.folder / name for name in names}
+    files: dict[str, Path | bytes] = {name: packed.folder / name for name in names}
+    for prefix, part in packed.walk():
+        if part.inventory and prefix + INVENTORY in files:
+            sent = {name: digest for name, digest in part.inventory.files.items() if prefix + name in files}
+            if sent != part.inventory.files:  # or else `verify` would miss what stays at home
+                files[prefix + INVENTORY] = json.dumps(read_json(part.path(INVENTORY)) | {"files": sent}).encode()
     if card.has_source_card(packed):
-        paths[SOURCE_CARD] = paths[CARD]
-    return {name: path for name, path in paths.items() if name != CARD and path.is_file()}
+        files[SOURCE_CARD] = files[CARD]
+    return {name: data for name, data in files.items() if name != CARD}
+
+
+def _check_side_files(packed: Checkpoint) -> None:
+    """Text may have been edited since packing, if it still parses. Anything else that has changed is damaged."""
+    names = packed.model_files()
+    hashes = {
+        prefix + name: digest
+        for prefix, part in packed.walk()
+        if part.inventory
+        for name, digest in part.inventory.files.items()
+    }
+    weights = {prefix + name for prefix, part in packed.walk() for name in part.shards}
+    for name in needed(sorted({*names, *filter(is_read_by_loaders, hashes)} - weights)):
+        path = packed.folder / name
+        changed = hash_file(path) != hashes.get(name)
+        if name.endswith(".json"):
+            read_json(path, object)
+        elif changed and name in hashes and not (name.endswith(_EDITABLE) and path.stat().st_size):
+            raise DamagedError(f"{path} has changed since it was packed. {FETCH_AGAIN}")
+
+
+def _earlier_model(folder: Folder, parts: Iterable[str]) -> set[str]:
+    """The files of a repository that a loader would read, or mix with a new model's."""
+    names = set()
+    with suppress(CheckpointError):
+        parts = [*parts, *selection.subfolders(folder)]
+    for prefix, part in [("", folder), *((f"{name}/", folder.child(name)) for name in parts)]:
+        found = [name for name in part.listing() if selection.is_usual(name) or name in (INVENTORY, SOURCE_CONFIG)]
+        with suppress(CheckpointError):
+            if part.has(CONFIG) and (chosen := selection.choose(part, None, None)):
+                found += [*chosen.files, *filter(None, [chosen.index])]
+        names |= {prefix + name for name in [*found, *needed(companions(part))]}
+    return names | ({SOURCE_CARD} if folder.has(SOURCE_CARD) else set())
 
 
 def upload(
@@ -74,7 +117,7 @@ def upload(
 ) -> Upload:
     """Verifies a packed checkpoint, and uploads it with a model card. Nothing on this machine is changed.
 
-    A repository that holds weights is refused, unless `replace` is set: then safetensors files that remain are removed.
+    A repository that holds weights is refused, unless `replace` is set: then that model's files are removed.
     """
     require_packed(packed)
     try:
@@ -85,12 +128,17 @@ def upload(
     with progress or nullcontext(no_progress) as advance:
         if faults := verifying.weight_faults(packed, advance):
             raise DamagedError(f"{faults[0]} Nothing was uploaded.")
+    try:
+        if not packed.single:
+            _check_side_files(packed)
+    except BitfoldError as error:
+        raise DamagedError(f"{error} Nothing was uploaded.") from error
     warnings = list(verifying.changed_files(packed, documents=False))
 
     api = hub.HfApi()
     url = _ask(repository, lambda: api.create_repo(repository, private=private or None, exist_ok=True))
     repository = url.repo_id
-    info = _ask(repository, lambda: api.model_info(repository, timeout=_TIMEOUT_SECONDS))
+    info = _ask(repository, lambda: api.model_info(repository, files_metadata=True, timeout=_TIMEOUT_SECONDS))
     if private and not info.private:
         raise CheckpointError(f"{repository} exists and is public. Make it private on the Hub, or choose another name.")
     present = [file.rfilename for file in info.siblings or ()]
@@ -106,7 +154,12 @@ def upload(
         if name == SOURCE_CARD or not (is_document(name) and name in present)
     }
     published = Path(_ask(repository, lambda: api.hf_hub_download(repository, CARD))) if CARD in present else None
-    removed = [name for name in present if name not in files and (is_weights(name) or name in (MANIFEST, SOURCE_CARD))]
+    earlier = (
+        _earlier_model(Repository(repository).folder(info), packed.components)
+        if replace and not packed.single
+        else set()
+    )
+    removed = sorted(earlier - files.keys())
     operations: list[hub.CommitOperation] = [
         *(hub.CommitOperationAdd(name, path) for name, path in files.items()),
         hub.CommitOperationAdd(CARD, card.model_card(packed, repository, source, published).encode()),

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from bitfold.checkpoint import codec
+from bitfold.checkpoint import inventory, numpy_packs
 from bitfold.checkpoint.contents import is_document
 from bitfold.checkpoint.files import FETCH_AGAIN, hash_file
+from bitfold.checkpoint.inventory import INVENTORY
 from bitfold.checkpoint.model import Checkpoint, TensorInfo
 from bitfold.checkpoint.packing import Progress, no_progress, require_packed
 from bitfold.checkpoint.restoring import originals
@@ -39,7 +40,12 @@ def changed_files(packed: Checkpoint, documents: bool) -> Iterator[str]:
     """What has happened since packing to the model card and other documents, or else to the files that loaders read."""
     remedy = "" if documents else f" If that was not meant: {FETCH_AGAIN}"
     for _, part in packed.walk():
-        for name, digest in part.manifest.files.items() if part.manifest else ():
+        try:
+            if INVENTORY in part.others and not documents:
+                inventory.read(part.path(INVENTORY))
+        except BitfoldError as error:
+            yield str(error)
+        for name, digest in part.inventory.files.items() if part.inventory else ():
             if is_document(name) != documents:
                 continue
             name = originals(part).get(name, name) if documents else name
@@ -62,8 +68,8 @@ def _differences(packed: Checkpoint, source: Checkpoint, advance: Progress) -> I
             yield f"Tensor {name} of {source.name} is not in {packed.name}. {remedy}"
         else:
             own_part, own = ours[name]
-            digest = own.record.sha256 if own.record else codec.sha256(own_part.source_slices(own))
-            if (own.dtype, own.shape, digest) != (info.dtype, info.shape, codec.sha256(part.source_slices(info))):
+            digest = own.record.sha256 if own.record else numpy_packs.sha256(own_part.source_slices(own))
+            if (own.dtype, own.shape, digest) != (info.dtype, info.shape, numpy_packs.sha256(part.source_slices(info))):
                 yield f"Tensor {name} differs between {packed.name} and {source.name}. {remedy}"
         advance(info.nbytes)
     for name in sorted(ours.keys() - theirs.keys()):

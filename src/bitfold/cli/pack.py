@@ -15,11 +15,13 @@ if TYPE_CHECKING:
 
 
 def _report(source: "Checkpoint", packed: "Checkpoint", layout: str) -> dict[str, Any]:
-    tensors = [info for _, part in packed.walk() for info in part.tensors.values()]
+    named = {prefix + name: info for prefix, part in packed.walk() for name, info in part.tensors.items()}
+    tensors, for_the_host = list(named.values()), source.read_by_the_host()
     unchanged: dict[str, dict[str, int]] = {}
-    for info in tensors:
+    for name, info in named.items():
         if not info.layout:
-            reason = reason_to_keep(info.dtype, info.shape) or "no smaller when packed"
+            other = "read past the loader" if name in for_the_host else "no smaller when packed"
+            reason = reason_to_keep(info.dtype, info.shape) or other
             kept = unchanged.setdefault(reason, {"tensors": 0, "bytes": 0})
             kept["tensors"] += 1
             kept["bytes"] += info.nbytes
@@ -66,10 +68,10 @@ def command(
     dtype: DtypeOption = None,
 ) -> None:
     """Pack a checkpoint into a smaller folder or file, losing nothing."""
-    from bitfold.checkpoint import codec, packing, resolve, staging
+    from bitfold.checkpoint import atomic_output, numpy_packs, packing, resolve
 
     out = out.expanduser()
-    staging.check_free(out, for_file=packing.is_one_file(out))
+    atomic_output.check_free(out, for_file=packing.is_one_file(out))
     # The headers show whether there is anything to pack, before the weights are downloaded.
     checkpoint = resolve(source, variant=variant, revision=revision, download=False, dtype=dtype)
     packing.require_packable(checkpoint)
@@ -79,7 +81,7 @@ def command(
     for warning in warnings:
         note(f"Warning: {warning}")
     cast = checkpoint.cast_report()
-    report = _report(checkpoint, resolve(out), codec.file_layout(layout.value)) | {
+    report = _report(checkpoint, resolve(out), numpy_packs.file_layout(layout.value)) | {
         "copied": []
         if packing.is_one_file(out)
         else [prefix + name for prefix, part in checkpoint.walk() for name in part.files],

@@ -16,11 +16,11 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Give back the files that a folder or file was packed from, byte for byte."""
-    from bitfold.checkpoint import packing, resolve, staging
+    from bitfold.checkpoint import atomic_output, packing, resolve
 
     out = out.expanduser()
-    staging.check_free(out, for_file=packing.is_one_file(out))
-    checkpoint = resolve(packed, revision=revision, download=False)
+    atomic_output.check_free(out, for_file=packing.is_one_file(out))
+    checkpoint = resolve(packed, revision=revision, download=False, salvage=True)
     packing.require_packed(checkpoint)
     checkpoint.download()
     total = packing.source_bytes(checkpoint)

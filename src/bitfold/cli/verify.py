@@ -18,10 +18,10 @@ def command(
     """Decode a packed folder or file and check it against its source's hashes."""
     from bitfold.checkpoint import packing, resolve, verifying
 
-    checkpoint = resolve(packed, revision=revision, download=False)
+    checkpoint = resolve(packed, revision=revision, download=False, salvage=True)
     packing.require_packed(checkpoint)
     checkpoint.download()
-    dtype = "bfloat16" if checkpoint.manifest and checkpoint.manifest.source.get("cast") else None
+    dtype = "bfloat16" if checkpoint.source.get("cast") else None
     source = None if against is None else resolve(against, variant=verifying.variant_of(checkpoint), dtype=dtype)
     total = packing.source_bytes(checkpoint)
     tensors = sum(len(part.tensors) for _, part in checkpoint.walk())

@@ -223,6 +223,14 @@ def compress(
             "The module has no bf16 weights in memory. Load it with dtype=torch.bfloat16 or, if rounding is fine, "
             "call .bfloat16() first."
         )
+    matrices = [weight for weight in root.parameters() if weight.dim() > 1]
+    if sum(weight.numel() for weight in matrices if hasattr(weight, "device_mesh")) * 2 > sum(
+        map(Tensor.numel, matrices)
+    ):
+        raise ArgumentError(
+            "The module's weights are sharded by FSDP or tensor parallelism, and shards cannot be packed. "
+            "Pack the whole module, and spread it with DistributedDataParallel or a device_map."
+        )
     try:
         with torch.inference_mode(False), torch.no_grad():
             _pack_in_place(root, config)

@@ -1,45 +1,40 @@
 """Loading a pipeline's folder, a model's folder, or a single-file checkpoint."""
 
-import logging
 import os
-import tempfile
 from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import diffusers
 import torch
 import transformers
+from accelerate import init_empty_weights
 from torch import nn
+from transformers.modeling_utils import local_torch_dtype
 
-from bitfold.checkpoint import Checkpoint, CheckpointError, packing, resolve
+from bitfold import _hosts
+from bitfold.checkpoint import Checkpoint, CheckpointError, resolve
 from bitfold.checkpoint.files import read_json
 from bitfold.checkpoint.finding import LOCATION_OPTIONS
 from bitfold.checkpoint.guard import is_for_diffusers
 from bitfold.checkpoint.selection import PIPELINE_INDEX, part_at_top
 from bitfold.checkpoint.verifying import variant_of
+from bitfold.config import BitfoldConfig
 from bitfold.errors import ArgumentError
-from bitfold.integrations.arguments import pop_cast
-from bitfold.integrations.diffusers.models import (
-    Settings,
-    fill,
-    load_model,
-    packer_for,
-    too_little_memory,
-    usual_dtype,
-    with_layout,
-)
-from bitfold.integrations.dtypes import main_dtype
-from bitfold.nn.packing import exhausted_memory
-
-log = logging.getLogger("bitfold")
-
-# The transformers integration's `load`, for text encoders.
-LoadEncoder = Callable[..., Any]
+from bitfold.integrations.diffusers import models
+from bitfold.integrations.pretrained.load import main_dtype, pop_cast, refuse_unsupported
+from bitfold.nn.packing import Packer, exhausted_memory
 
 _WHERE = (*LOCATION_OPTIONS, "variant")
 _UNSUPPORTED = ("device_map", "max_memory")
+
+
+@dataclass(frozen=True)
+class Settings:
+    config: BitfoldConfig
+    cast: bool  # whether the user asked for bf16 throughout
+    device: torch.device
+    load_encoder: Callable[..., Any]  # the transformers integration's `load`
 
 
 def _model_class(library: object, name: object) -> Any:
@@ -63,16 +58,29 @@ def _find_class(library: object, name: object, checkpoint: Checkpoint) -> Any:
 def _fill_from_host(model: nn.Module, settings: Settings) -> None:
     if missing := [name for name, value in model.state_dict().items() if value.is_meta]:
         raise CheckpointError(f"The checkpoint lacks the tensor {missing[0]}, which {type(model).__name__} needs.")
-    fill(packer_for(model, settings), lambda slot: slot.get().detach(), settings)
+    Packer(model, settings.config, lambda slot: settings.device).fill(lambda slot: slot.get().detach())
+    models.move_buffers(model, settings.device)
+    for adapt in _hosts.after_compress:
+        adapt(model, settings.config)
 
 
-def _load_part(part: Checkpoint, kind: Any, settings: Settings, load_encoder: LoadEncoder) -> Any:
+def _load_model(checkpoint: Checkpoint, kind: Any, settings: Settings, **overrides: Any) -> Any:
+    """diffusers' own loader would find only files with its names, and only a config without a BOM."""
+    load = models.ModelLoad(checkpoint, settings.config, settings.cast, settings.device)
+    with local_torch_dtype(load.dtype), init_empty_weights(include_buffers=False):
+        model = kind.from_config(checkpoint.config or {}, **overrides)
+    load.fill(model)
+    model.register_to_config(_name_or_path=checkpoint.name)
+    return model.eval()
+
+
+def _load_part(part: Checkpoint, kind: Any, settings: Settings) -> Any:
     if issubclass(kind, diffusers.ModelMixin):
-        return load_model(part, kind, settings)
-    dtype = usual_dtype(part, settings.cast)
+        return _load_model(part, kind, settings)
+    dtype = torch.bfloat16 if settings.cast else main_dtype(part)
     if dtype == torch.bfloat16 and kind.__module__.startswith("transformers."):
         options = {"dtype": dtype if settings.cast else None, "model_class": kind}
-        return load_encoder(part, settings.config, settings.device, variant=variant_of(part), **options)
+        return settings.load_encoder(part, settings.config, settings.device, variant=variant_of(part), **options)
     # An encoder with nothing to pack, or one of diffusers' own, such as a safety checker.
     config = kind.config_class.from_dict(part.config or {})
     weights = dict(part.stream(decode=True, verify=settings.config.verify))
@@ -84,18 +92,16 @@ def _load_part(part: Checkpoint, kind: Any, settings: Settings, load_encoder: Lo
     return model
 
 
-def _load_pipeline(
-    checkpoint: Checkpoint, kind: Any, settings: Settings, load_encoder: LoadEncoder, options: Any
-) -> Any:
+def _load_pipeline(checkpoint: Checkpoint, kind: Any, settings: Settings, options: Any) -> Any:
     index = read_json(checkpoint.path(PIPELINE_INDEX))
     top, parts = part_at_top(index, checkpoint.config, checkpoint.components), {}
     for name, entry in index.items():
         if name in options or not isinstance(entry, list) or len(entry) != 2 or None in entry:
             continue
         if part := checkpoint if name == top else checkpoint.components.get(name):
-            parts[name] = _load_part(part, _find_class(entry[0], entry[1], part), settings, load_encoder)
-            if not settings.cast and (dtype := main_dtype(part)) != torch.bfloat16:
-                log.warning("%s is %s, so neither packed nor changed. dtype=torch.bfloat16 would cast it.", name, dtype)
+            parts[name] = _load_part(part, _find_class(entry[0], entry[1], part), settings)
+            if not settings.cast and models.has_several_types(checkpoint):
+                models.take_any_type(parts[name])
         elif _model_class(entry[0], entry[1]):
             raise CheckpointError(f"{checkpoint.name} has no weights for its {name}. Download them, or pass {name}=.")
     with checkpoint.readable_folder() as folder:
@@ -110,6 +116,7 @@ def _load_single_file(checkpoint: Checkpoint, kind: Any, settings: Settings, opt
     """diffusers converts such a file as a whole, so it is unpacked on the host first."""
     if not hasattr(kind, "from_single_file"):
         raise ArgumentError(f"diffusers cannot load a {kind.__name__} from a single file. Give a folder with a config.")
+    checkpoint.require_unquantised()
     types = {info.dtype for info in checkpoint.tensors.values() if info.dtype.startswith("F")}
     if types and not settings.cast:
         raise ArgumentError(
@@ -124,12 +131,9 @@ def _load_single_file(checkpoint: Checkpoint, kind: Any, settings: Settings, opt
         return model
     if len(checkpoint.shards) != 1:
         raise CheckpointError(f"{checkpoint.name} is neither one file nor a folder with a {PIPELINE_INDEX}.")
-    # A pipeline's loader takes only a path.
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.safetensors") if checkpoint.packed else checkpoint.path(*checkpoint.shards)
-        if checkpoint.packed:
-            packing.unpack(checkpoint, path)
-        pipeline = kind.from_single_file(str(path), dtype=torch.bfloat16, **options)
+    if settings.config.verify:
+        checkpoint.check_unused(checkpoint.tensors, True)
+    pipeline = kind.from_single_file(str(checkpoint.path(*checkpoint.shards)), dtype=torch.bfloat16, **options)
     for name, part in pipeline.components.items():
         if isinstance(part, nn.Module) and name not in options:
             _fill_from_host(part, settings)
@@ -147,22 +151,29 @@ def _is_pipeline(checkpoint: Checkpoint, kind: Any) -> bool:
     return bool(part_at_top(read_json(checkpoint.path(PIPELINE_INDEX)), checkpoint.config, ()))
 
 
-def load(name: str | os.PathLike[str], settings: Settings, load_encoder: LoadEncoder, **options: Any) -> Any:
+def load(
+    name: str | os.PathLike[str],
+    config: BitfoldConfig,
+    device: torch.device,
+    load_encoder: Callable[..., Any],
+    /,
+    **options: Any,
+) -> Any:
+    refuse_unsupported(options)
     for option in _UNSUPPORTED:
         if options.pop(option, None) is not None:
             raise ArgumentError(f'Diffusers models take no {option} here. To offload, load them with device="cpu".')
     if options.pop("allow_missing", None):
         raise ArgumentError("allow_missing is for transformers models. Load this one yourself, and call compress.")
-    settings = replace(settings, cast=pop_cast(options))
-    kind = options.pop("model_class", None)
+    cast, kind = pop_cast(options), options.pop("model_class", None)
     options.pop("use_safetensors", None)
     where = {option: options.pop(option) for option in _WHERE if option in options}
     if "config" in options and "subfolder" in where:  # As in diffusers' from_single_file, it is then the config's.
         options["subfolder"] = where.pop("subfolder")
     checkpoint = resolve(name, **where)
-    if not settings.cast:
+    if not cast:
         checkpoint.require_bf16()
-    settings = with_layout(settings, checkpoint)
+    settings = Settings(models.with_layout(config, checkpoint, device), cast, device, load_encoder)
     is_pipeline = _is_pipeline(checkpoint, kind)
     if kind and is_pipeline and not issubclass(kind, diffusers.DiffusionPipeline):
         raise ArgumentError(f"{checkpoint.name} is a whole pipeline. Name the subfolder of its {kind.__name__}.")
@@ -171,12 +182,11 @@ def load(name: str | os.PathLike[str], settings: Settings, load_encoder: LoadEnc
     try:
         with torch.inference_mode(False), torch.no_grad():
             if is_pipeline:
-                return _load_pipeline(checkpoint, kind, settings, load_encoder, options)
-            config = checkpoint.config or {}
-            if is_for_diffusers(config) and "config" not in options:
-                kind = kind or _find_class("diffusers", config["_class_name"], checkpoint)
+                return _load_pipeline(checkpoint, kind, settings, options)
+            if is_for_diffusers(stored := checkpoint.config or {}) and "config" not in options:
+                kind = kind or _find_class("diffusers", stored["_class_name"], checkpoint)
                 if issubclass(kind, diffusers.ModelMixin):
-                    return load_model(checkpoint, kind, settings, **options)
+                    return _load_model(checkpoint, kind, settings, **options)
             if kind is None:
                 raise ArgumentError(f"To load {checkpoint.name} with another config, give its model_class too.")
             access = {option: where[option] for option in ("token", "local_files_only") if option in where}
@@ -184,4 +194,6 @@ def load(name: str | os.PathLike[str], settings: Settings, load_encoder: LoadEnc
     except Exception as error:
         if not exhausted_memory(error):
             raise
-    raise too_little_memory(checkpoint, settings)  # only now, once the traceback has let go of the half-loaded models
+    raise models.too_little_memory(
+        checkpoint, device
+    )  # only now, once the traceback has let go of the half-loaded models

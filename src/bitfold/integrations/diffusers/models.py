@@ -1,160 +1,180 @@
-"""Building one model and filling it with packed weights."""
+"""Filling one diffusers model with packed weights, for diffusers' own loader and for `bitfold.from_pretrained`."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from bitfold import _hosts, tensor
+from bitfold import tensor
 from bitfold._core import native
-from bitfold.checkpoint import Checkpoint, CheckpointError
+from bitfold._pickles import stable
+from bitfold.checkpoint import Checkpoint, CheckpointError, resolve
+from bitfold.checkpoint.files import read_json
+from bitfold.checkpoint.finding import with_files
+from bitfold.checkpoint.guard import CONFIG
 from bitfold.checkpoint.header import DTYPES
+from bitfold.checkpoint.selection import PIPELINE_INDEX
 from bitfold.config import BitfoldConfig
-from bitfold.errors import OutOfMemoryError
-from bitfold.integrations import origin
-from bitfold.integrations.dtypes import main_dtype
-from bitfold.integrations.prefetch import Prefetcher
-from bitfold.nn import mixed
-from bitfold.nn.packing import Packer
+from bitfold.errors import ArgumentError, BitfoldError, OutOfMemoryError
+from bitfold.integrations.devices import usable_device
+from bitfold.integrations.diffusers.method import current_load
+from bitfold.integrations.pretrained.load import Load, main_dtype, requested
+from bitfold.integrations.pretrained.members import is_adapted
+from bitfold.nn.packing import Packer, exhausted_memory
 from bitfold.nn.slots import Slot, slots
 from bitfold.tensor import PackedTensor
 
 log = logging.getLogger("bitfold")
 
-
-@dataclass(frozen=True)
-class Settings:
-    device: torch.device
-    config: BitfoldConfig
-    cast: bool = False  # whether the user asked for bf16 throughout
+_WEIGHTED = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
+def with_layout(config: BitfoldConfig, checkpoint: Checkpoint, device: torch.device) -> BitfoldConfig:
+    """Settles the layout, once for all of a pipeline's parts, since they share the device."""
+    if config.layout != "auto":
+        return config
+    weights = sum(info.nbytes for _, part in checkpoint.walk() for info in part.tensors.values()) // 2
+    room = native.free_bytes(device) * 2 // 3  # Activations need far more here than in a language model.
+    return replace(config, layout=checkpoint.stored_layout or tensor.choose_layout("auto", device, weights, room))
 
 
-def packer_for(model: nn.Module, settings: Settings) -> Packer:
-    return Packer(model, settings.config, lambda slot: settings.device)
+def too_little_memory(checkpoint: Checkpoint, device: torch.device) -> OutOfMemoryError:
+    remedy = (
+        "load it on the CPU and call enable_model_cpu_offload()" if device.type == "cuda" else "choose a smaller model"
+    )
+    return OutOfMemoryError(f"There is too little memory on {device} for {checkpoint.name}. Free some, or {remedy}.")
 
 
-def fill(packer: Packer, read: Callable[[Slot], Tensor], settings: Settings) -> None:
-    """Gives each parameter and buffer its value on the device."""
-    model = packer.root
-    packer.fill(read)
+def move_buffers(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            module._buffers[name] = buffer.to(settings.device)
-    for adapt in _hosts.after_compress:
-        adapt(model, settings.config)
+            module._buffers[name] = buffer.to(device)
 
 
-class _Weights:
-    """A checkpoint's tensors under the model's names, in the types that the model is to hold."""
+class ModelLoad(Load):
+    def __init__(self, checkpoint: Checkpoint, config: BitfoldConfig, cast: bool, device: torch.device) -> None:
+        super().__init__(checkpoint, with_layout(config, checkpoint, device), cast)
+        self.device = device
+        if self.dtype != torch.bfloat16:
+            log.warning(
+                "%s is %s, so neither packed nor changed. dtype=torch.bfloat16 would cast it.",
+                checkpoint.name,
+                self.dtype,
+            )
 
-    def __init__(self, checkpoint: Checkpoint, model: Any, settings: Settings) -> None:
-        self._checkpoint, self._settings = checkpoint, settings
-        # Old checkpoints name their attention layers differently.
-        self.stored = {name: name for name in checkpoint.tensors}
-        model._fix_state_dict_keys_on_load(self.stored)
-        self._in_fp32 = set(model._keep_in_fp32_modules or ())
+    def take_files(self, files: list[str]) -> None:
+        self.checkpoint = with_files(self.checkpoint, files)
 
-    def widened(self, name: str) -> bool:
-        """Whether the model's class asks for this tensor in fp32, whatever the file has."""
-        return not self._in_fp32.isdisjoint(name.split("."))
-
-    def dtype(self, name: str, like: Tensor) -> torch.dtype:
-        """Also checks that the tensor is there, and fits."""
-        checkpoint = self._checkpoint
-        info = checkpoint.tensors[self.stored[name]] if name in self.stored else None
+    def _dtype(self, name: str, like: Tensor) -> torch.dtype:
+        """The type that the model is to hold. Also checks that the tensor is there, and fits."""
+        info = self.checkpoint.tensors[self._stored[name]] if name in self._stored else None
         if info is None or info.shape != like.shape:
             fault = "lacks" if info is None else f"has the shape {list(info.shape)}, not {list(like.shape)}, for"
             raise CheckpointError(
-                f"{checkpoint.name} {fault} the tensor {name}. "
-                "Fetch the model again, or check that its config.json belongs to these weights."
+                f"{self.checkpoint.name} {fault} the tensor {name}. Fetch the model again, or check that its "
+                "config.json belongs to these weights. To change a shape, load bf16 files and call compress."
             )
         dtype = getattr(torch, DTYPES.get(info.dtype, ("uint8",))[0])
-        if dtype.is_floating_point and self.widened(name):
+        if not dtype.is_floating_point:
+            return dtype
+        if not self._in_fp32.isdisjoint(name.split(".")):  # as the model's class asks, whatever the file has
             return torch.float32
-        return torch.bfloat16 if dtype.is_floating_point and self._settings.cast else dtype
+        if not self.cast and dtype != self.dtype:
+            self.kept[name] = self.dtype
+        return torch.bfloat16 if self.cast else dtype
 
-    def read(self, reader: Prefetcher, name: str, like: Tensor) -> Tensor:
-        dtype = self.dtype(name, like)
-        return reader.take([self.stored[name]])[0].to(dtype)
+    def _read(self, name: str, like: Tensor) -> Tensor:
+        dtype = self._dtype(name, like)
+        return self.reader.take([self._stored[name]])[0].to(dtype)
 
-    def name_of(self, slot: Slot) -> str:
-        return next((name for name in slot.names if name in self.stored), slot.names[0])
+    def _name_of(self, slot: Slot) -> str:
+        return next((name for name in slot.names if name in self._stored), slot.names[0])
 
-
-def load_model(checkpoint: Checkpoint, kind: Any, settings: Settings, **overrides: Any) -> Any:
-    """Loads a checkpoint in diffusers' own layout."""
-    config = checkpoint.config or {}
-    if config.get("quantization_config"):
-        raise CheckpointError(f"{checkpoint.name} is already quantised. Use the model's bf16 release.")
-    with _default_dtype(usual_dtype(checkpoint, settings.cast)), init_empty_weights(include_buffers=False):
-        model = kind.from_config(config, **overrides)
-    load_weights(model, checkpoint, settings, saves_packed=False)
-    model.register_to_config(_name_or_path=checkpoint.name)
-    return model.eval()
-
-
-def usual_dtype(checkpoint: Checkpoint, cast: bool) -> torch.dtype:
-    return torch.bfloat16 if cast else main_dtype(checkpoint)
-
-
-def load_weights(model: Any, checkpoint: Checkpoint, settings: Settings, saves_packed: bool) -> None:
-    """Fills a model whose parameters are on the meta device."""
-    weights, usual = _Weights(checkpoint, model, settings), usual_dtype(checkpoint, settings.cast)
-    for slot in slots(model):
-        like = slot.get()
-        if (dtype := weights.dtype(weights.name_of(slot), like)) != like.dtype:
-            slot.set(like.to(dtype), like.requires_grad and dtype.is_floating_point)
-    packer, saved = packer_for(model, settings), model.state_dict()
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
-    names = [*filter(weights.stored.__contains__, buffers), *map(weights.name_of, packer.in_order())]
-    gpu = settings.device if settings.device.type == "cuda" else None
-    with closing(Prefetcher(checkpoint, map(weights.stored.__getitem__, names), settings.config.verify, gpu)) as reader:
-        for name, buffer in buffers.items():
-            if name in weights.stored:
-                path, _, local = name.rpartition(".")
-                value = weights.read(reader, name, buffer).to(settings.device)
-                model.get_submodule(path)._buffers[local] = value.unpack() if isinstance(value, PackedTensor) else value
-            else:
-                log.warning("%s has no buffer %s, so it keeps its initial value.", checkpoint.name, name)
-        fill(packer, lambda slot: weights.read(reader, weights.name_of(slot), slot.get()), settings)
-    for name, value in model.state_dict().items():
-        if value.is_floating_point() and value.dtype != usual and name in weights.stored and not weights.widened(name):
-            mixed.cast_when_used(model, name, usual)
-    if unread := reader.unread:
-        log.warning("%s does not use %d tensors, such as %r.", type(model).__name__, len(unread), min(unread))
-    checkpoint.check_unused(unread, settings.config.verify)
-    origin.remember(model, checkpoint, unread, True, saves_packed)
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def fill(self, model: Any) -> None:
+        """Fills a model whose parameters are on the meta device."""
+        self._stored = {name: name for name in self.checkpoint.tensors}
+        model._fix_state_dict_keys_on_load(self._stored)  # Old checkpoints name their attention layers differently.
+        self._in_fp32 = set(model._keep_in_fp32_modules or ())
+        for slot in slots(model):
+            if (dtype := self._dtype(self._name_of(slot), like := slot.get())) != like.dtype:
+                slot.set(like.to(dtype), like.requires_grad and dtype.is_floating_point)
+        packer, saved = Packer(model, self.config, lambda slot: self.device), model.state_dict()
+        buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
+        names = [*filter(self._stored.__contains__, buffers), *map(self._name_of, packer.in_order())]
+        self.start(map(self._stored.__getitem__, names), self.device if self.device.type == "cuda" else None)
+        with closing(self.reader):
+            for name, buffer in buffers.items():
+                if name in self._stored:
+                    path, _, local = name.rpartition(".")
+                    value = self._read(name, buffer).to(self.device)
+                    model.get_submodule(path)._buffers[local] = (
+                        value.unpack() if isinstance(value, PackedTensor) else value
+                    )
+                else:
+                    log.warning("%s has no buffer %s, so it keeps its initial value.", self.checkpoint.name, name)
+            packer.fill(lambda slot: self._read(self._name_of(slot), slot.get()))
+        move_buffers(model, self.device)
+        if unread := self.reader.unread:
+            log.warning("%s does not use %d tensors, such as %r.", type(model).__name__, len(unread), min(unread))
+        self.finish(model, True)
 
 
-def with_layout(settings: Settings, checkpoint: Checkpoint) -> Settings:
-    """Settles the layout, once for all of a pipeline's parts, since they share the device."""
-    layout = settings.config.layout
-    if layout == "auto":
-        weights = sum(info.nbytes for _, part in checkpoint.walk() for info in part.tensors.values()) // 2
-        # Activations need far more room here than in a language model.
-        room = native.free_bytes(settings.device) * 2 // 3
-        layout = checkpoint.stored_layout or tensor.choose_layout(layout, settings.device, weights, room)
-    return replace(settings, config=replace(settings.config, layout=layout))
+@stable
+def cast_input(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (args[0].to(layer.weight.dtype), *args[1:]) if args and layer.weight is not None else args
 
 
-def too_little_memory(checkpoint: Checkpoint, settings: Settings) -> OutOfMemoryError:
-    remedy = "load it on the CPU and call enable_model_cpu_offload()"
-    return OutOfMemoryError(
-        f"There is too little memory on {settings.device} for {checkpoint.name}. "
-        f"Free some, or {remedy if settings.device.type == 'cuda' else 'choose a smaller model'}."
-    )
+def take_any_type(model: nn.Module) -> None:
+    """For a pipeline whose parts have different types, which most would hand to one another uncast."""
+    for layer in model.modules():
+        if isinstance(layer, _WEIGHTED) or type(layer) in (nn.LayerNorm, nn.GroupNorm):
+            layer.register_forward_pre_hook(cast_input)
+
+
+def has_several_types(pipeline: Checkpoint) -> bool:
+    return len({main_dtype(part) for part in pipeline.components.values()}) > 1
+
+
+def _one_device(device_map: Any) -> torch.device:
+    places = device_map.values() if isinstance(device_map, dict) else ["cpu" if device_map is None else device_map]
+    if len(devices := {usable_device("auto" if place in _STRATEGIES else place) for place in places}) != 1:
+        raise ArgumentError("A packed diffusers model lies on one device. To offload, call enable_model_cpu_offload().")
+    return devices.pop()
+
+
+def load_for_host(own: Callable[..., Any], kind: Any, name: Any, options: dict[str, Any]) -> Any:
+    dtype, load = options.get("dtype") or options.get("torch_dtype"), None
+    if request := requested(name, options):
+        # Bitfold places the weights, so diffusers is left believing that they go to the host.
+        load = ModelLoad(*request, _one_device(options.pop("device_map", None)))
+        options["dtype"] = load.dtype
+        if not read_json(load.checkpoint.path(CONFIG)).get("quantization_config"):
+            options["quantization_config"] = load.config
+    token = current_load.set(load or False)
+    try:
+        result = own(name, **options)
+    except Exception as error:
+        if load and exhausted_memory(error):
+            raise too_little_memory(load.checkpoint, load.device) from None
+        raise
+    finally:
+        current_load.reset(token)
+    model = result[0] if isinstance(result, tuple) else result
+    if not load and is_adapted(model):
+        del model.hf_quantizer
+    with suppress(BitfoldError):
+        if (
+            dtype != torch.bfloat16
+            and (top := Path(name).parent).joinpath(PIPELINE_INDEX).exists()
+            and has_several_types(resolve(top))
+        ):
+            take_any_type(model)
+    return result

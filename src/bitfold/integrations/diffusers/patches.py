@@ -1,21 +1,42 @@
-"""What a packed model needs of diffusers beyond its quantizer interface."""
+"""What a packed model needs of diffusers once it is loaded."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from diffusers.models.modeling_utils import ModelMixin
 from diffusers.utils import PushToHubMixin
+from torch import nn
 
-from bitfold.integrations import patching
-
-
-def _save(own: Callable[..., Any], model: Any, options: dict[str, Any]) -> Any:
-    from bitfold.integrations.diffusers.saving import save_as_host
-
-    return save_as_host(own, model, options)
+from bitfold import _hosts
+from bitfold._pickles import stable
+from bitfold.config import BitfoldConfig
+from bitfold.integrations.pretrained import members, pushing, saving
 
 
-patching.patch(ModelMixin, _save)
-# PEFT calls it by transformers' name.
-ModelMixin.gradient_checkpointing_enable = patching.ForKbitTraining(lambda model: model.enable_gradient_checkpointing)
-patching.add_card_before(PushToHubMixin, "_upload_folder")
+def _save(*args: Any) -> Any:
+    from bitfold.integrations.diffusers.saving import save_for_host
+
+    return save_for_host(*args)
+
+
+@stable
+def enable_checkpointing(model: members.Weak, **_: Any) -> None:
+    model().enable_gradient_checkpointing()  # type: ignore[union-attr]
+
+
+def _adapt(root: nn.Module, config: BitfoldConfig) -> None:
+    """Makes quantized models of the diffusers models in `root`."""
+    from bitfold.integrations.diffusers.method import DiffusersModelQuantizer, with_mark
+
+    for model in root.modules():
+        if isinstance(model, ModelMixin) and members.has_packs(model):
+            members.attach(model, DiffusersModelQuantizer(config), config.save_packed)
+            # PEFT calls it by transformers' name.
+            model.activation_checkpointing_enable = partial(enable_checkpointing, members.Weak(model))
+            if config.save_packed and hasattr(model, "_internal_dict"):
+                model._internal_dict = with_mark(model.config, True)
+
+
+saving.route(ModelMixin, _save)
+pushing.route(PushToHubMixin, "_upload_folder")
+_hosts.after_compress.append(_adapt)

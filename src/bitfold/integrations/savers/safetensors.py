@@ -1,6 +1,7 @@
 """safetensors reads a tensor's memory through its pointer, and has no hook for a tensor that has none."""
 
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from safetensors import torch as writers  # not an attribute of its package yet, if it has only just been imported
@@ -10,6 +11,7 @@ from bitfold.integrations.savers import unpacked
 
 # Every writer goes through this one, however the caller imported it.
 _flatten = writers._flatten_as_ptr
+_open = writers.safe_open
 
 
 @wraps(_flatten)
@@ -22,6 +24,17 @@ def _pointer(storage: TypedPackedStorage) -> int:
     return storage._packed.as_strided((), (), 0).data_ptr()
 
 
+def _open_checked(filename: Any, *args: Any, **kwargs: Any) -> Any:
+    """`load_file` is how `Trainer` resumes from a packed checkpoint, and it knows no checksum."""
+    file = _open(filename, *args, **kwargs)
+    if "bitfold" in (file.metadata() or {}):
+        from bitfold.checkpoint import resolve
+
+        (checkpoint := resolve(Path(filename))).check_unused(checkpoint.tensors, False)
+    return file
+
+
+writers.safe_open = _open_checked  # type: ignore[assignment, misc]
 writers._flatten_as_ptr = _flatten_unpacked
 # Only now: without the line above, a saver that got past this would read the made-up pointer.
 TypedPackedStorage.data_ptr = _pointer  # type: ignore[attr-defined]

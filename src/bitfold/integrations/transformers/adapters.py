@@ -1,6 +1,7 @@
 """PEFT adapters in place of a model's name: in a folder of their own, or beside the weights."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pickle import UnpicklingError
@@ -12,10 +13,10 @@ from bitfold.checkpoint import CheckpointError
 from bitfold.checkpoint.files import read_json
 from bitfold.checkpoint.finding import locate
 from bitfold.checkpoint.guard import CONFIG
-from bitfold.errors import LibraryError
+from bitfold.errors import BitfoldError, LibraryError
 from bitfold.text import cause_of
 
-_SETTINGS = "adapter_config.json"
+SETTINGS = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # The tasks whose head is in the adapter, and not in the base model.
 _TASKS = {
@@ -71,15 +72,13 @@ def _fit_vocabulary(model: Any, weights: dict[str, Any]) -> None:
 
 def find(name: str | os.PathLike[str], **where: Any) -> Adapter | None:
     folder, file = locate(name, **where)
-    if file not in (None, _SETTINGS, *_WEIGHTS) or not folder.has(_SETTINGS):
+    if file not in (None, SETTINGS, *_WEIGHTS) or not folder.has(SETTINGS):
         return None
-    settings = read_json(folder.path(_SETTINGS))
+    settings = read_json(folder.path(SETTINGS))
     if not find_spec("peft"):
         raise LibraryError(f"{folder.label} has a PEFT adapter, and peft is not installed. Run `pip install peft`.")
     if not (weights := next(filter(folder.has, _WEIGHTS), None)):
-        raise CheckpointError(
-            f"{folder.label} has an {_SETTINGS}, but not the adapter's {_WEIGHTS[0]}. Fetch it again."
-        )
+        raise CheckpointError(f"{folder.label} has an {SETTINGS}, but not the adapter's {_WEIGHTS[0]}. Fetch it again.")
     folder.fetch([weights])
     beside = folder.has(CONFIG) and any(".safetensors" in each and each != weights for each in folder.listing())
     base = None if beside else settings.get("base_model_name_or_path")
@@ -90,3 +89,11 @@ def find(name: str | os.PathLike[str], **where: Any) -> Adapter | None:
         )
     layers = [f"*{layer}.*" for layer in settings.get("modules_to_save") or ()]
     return Adapter(folder.label, str(folder.root), base, _TASKS.get(str(settings.get("task_type"))), layers)
+
+
+def weights_of(name: Any, **where: Any) -> Any:
+    """The name under which transformers looks for weights: an adapter's base, unless they lie beside it."""
+    with suppress(BitfoldError, TypeError):
+        if (adapter := find(name, **where)) and adapter.base:
+            return adapter.base
+    return name

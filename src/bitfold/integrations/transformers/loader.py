@@ -4,7 +4,6 @@ transformers knows which tensor belongs where, and how to stack or split it. So 
 an empty one whose length is its number, and the ticket is exchanged only when the values are needed.
 """
 
-import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,77 +16,62 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightConverter, dot_natural_key
 
-from bitfold import _hosts
-from bitfold.checkpoint import CheckpointError, guard
+from bitfold.checkpoint import Checkpoint, CheckpointError
+from bitfold.checkpoint.finding import with_files
 from bitfold.config import BitfoldConfig
-from bitfold.errors import ArgumentError
-from bitfold.integrations import arguments, origin
 from bitfold.integrations.devices import CPU
-from bitfold.integrations.dtypes import main_dtype
-from bitfold.integrations.prefetch import Prefetcher
+from bitfold.integrations.pretrained.load import Load
 from bitfold.integrations.transformers import missing
 from bitfold.integrations.transformers.placement import Placement, too_little_memory
-from bitfold.nn import mixed
 from bitfold.nn.packing import Packer, exhausted_memory
 from bitfold.nn.slots import slots
-from bitfold.nn.summary import brief, report
 from bitfold.tensor import PackedTensor
-
-log = logging.getLogger("bitfold")
-
-UNSUPPORTED = ("gguf_file", "state_dict", "tp_plan", "distributed_config", "force_download")
 
 _COMPARED_BYTES = 16 << 20
 
 
-class Loader(ConversionOps):
+class Loader(Load, ConversionOps):
     def __init__(
-        self, placement: Placement, config: BitfoldConfig, cast: bool, may_lack: Sequence[str] | None = None
+        self,
+        checkpoint: Checkpoint,
+        config: BitfoldConfig,
+        cast: bool,
+        device: Any = None,
+        may_lack: Sequence[str] | None = None,
     ) -> None:
-        """`may_lack` is None where the user called transformers, which has no argument for it."""
-        self.placement, self.checkpoint, self.config = placement, placement.checkpoint, config
-        self._cast, self._may_lack = cast, may_lack
-        # A packed pipeline may have a text encoder with nothing to pack.
-        has_bf16 = any(info.dtype == "BF16" for info in self.checkpoint.tensors.values())
-        self.dtype = torch.bfloat16 if cast or has_bf16 else main_dtype(self.checkpoint)
-        self.device = CPU  # the last one used
-        self._names = sorted(self.checkpoint.tensors, key=dot_natural_key)  # the order in which transformers loads
-        self._kept: dict[str, torch.dtype] = {}  # tensors left in their file's type, and the model's type for each
-        self._asked = self.dtype
+        """The last two are `bitfold.from_pretrained`'s. transformers has no such arguments."""
+        super().__init__(checkpoint, config, cast)
+        if any(info.dtype == "BF16" for info in checkpoint.tensors.values()):
+            self.dtype = torch.bfloat16
+        self.sees_weights = not checkpoint.single  # whether transformers is given a folder in which it may choose
+        self.device, self.device_map = CPU, None  # the last one used; the caller's
+        self.mismatched: set[tuple[str, torch.Size, torch.Size]] = set()
+        self._wanted_device, self._may_lack, self._asked = device, may_lack, self.dtype
         self._operations: list[tuple[WeightConverter, list[ConversionOps]]] = []
         self._error: Exception | None = None
-
-    @classmethod
-    def for_host(cls, config: BitfoldConfig, packed_folder: bool, device_map: Any) -> "Loader":
-        call = next(arguments.host_calls())
-        arguments.refuse(call, UNSUPPORTED)
-        if (checkpoint := arguments.requested_checkpoint(packed_folder)) is None:
-            raise ArgumentError("Bitfold needs the name or path of a model. For one in memory, call compress.")
-        cast = arguments.asks_for_cast(call.get("dtype"), checkpoint)
-        if not (cast or checkpoint.packed):
-            checkpoint.require_bf16()
-        device, max_memory = ("cpu", None) if device_map is None else ("auto", call.get("max_memory"))
-        config = BitfoldConfig.of(config)
-        return cls(Placement.choose(checkpoint, device, config.layout, device_map, max_memory), config, cast)
 
     def __deepcopy__(self, memo: Any) -> "Loader":
         return self
 
-    def prepare(self, model_config: Any) -> None:
-        """Takes a packed folder's guard off, and names a file for transformers to find, whatever the files' names."""
-        guard.lift(model_config)
-        model_config.transformers_weights = next(iter(self.checkpoint.shards))
+    def prepare(self, model_config: Any, options: dict[str, Any]) -> None:
+        """Names a file for transformers only where it would find none, as with a publisher's own names."""
+        self._max_memory, self._may_mismatch = options.pop("max_memory", None), options.get("ignore_mismatched_sizes")
+        tag = f".{options['variant']}" if options.get("variant") else ""
+        usual = (
+            self.checkpoint.folder / name for name in (f"model{tag}.safetensors", f"model.safetensors.index{tag}.json")
+        )
+        self.sees_weights &= any(map(Path.exists, usual))
+        if not self.sees_weights:
+            model_config.transformers_weights = next(iter(self.checkpoint.shards))
 
-    def tickets(self) -> dict[str, Tensor]:
-        return {name: torch.empty(number, 0, device="cpu") for number, name in enumerate(self._names)}
-
-    def ticket_file(self) -> str:
-        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        save_file(self.tickets(), path := Path(self._folder.name, "tickets.safetensors"), {"format": "pt"})
-        return str(path)
-
-    def begin(self, model: Any, quantizer: Any) -> None:
-        del model.config.transformers_weights
+    def begin(self, model: Any, quantizer: Any, files: list[str]) -> str:
+        """Takes the files that transformers chose, and returns the file of tickets that it is to load instead."""
+        if self.sees_weights:
+            self.checkpoint = with_files(self.checkpoint, files)
+        vars(model.config).pop("transformers_weights", None)
+        device = ("auto" if self.device_map else "cpu") if self._wanted_device is None else self._wanted_device
+        max_memory = self._max_memory if device == "auto" or self._wanted_device is not None else None
+        self.placement = Placement.choose(self.checkpoint, device, self.config.layout, self.device_map, max_memory)
         ties, place = model.all_tied_weights_keys, self.placement
         # transformers ties only after loading, and a weight is skipped under any of its names.
         partners = [name for pair in ties.items() if any(map(self.config.skips, pair)) for name in pair]
@@ -106,7 +90,12 @@ class Loader(ConversionOps):
         )
         self._slots = {name: slot for slot in self._packer.slots for name in slot.names}
         self._missing = set(model.state_dict())
-        self._reader = Prefetcher(self.checkpoint, self._names, self.config.verify, place.only_gpu())
+        self._names = sorted(self.checkpoint.tensors, key=dot_natural_key)  # the order in which transformers loads
+        self.start(self._names, place.only_gpu())
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        tickets = {name: torch.empty(number, 0, device="cpu") for number, name in enumerate(self._names)}
+        save_file(tickets, path := str(Path(self._folder.name, "tickets.safetensors")), {"format": "pt"})
+        return path
 
     def element_size(self, name: str, param: Tensor) -> float:
         return self._bytes_a_weight if name in self._packable else param.element_size()
@@ -124,7 +113,7 @@ class Loader(ConversionOps):
             with torch.inference_mode(False):
                 yield
         except Exception as error:
-            self._reader.close()
+            self.reader.close()
             self._error = self.explain(error)
 
     def explain(self, error: Exception) -> Exception:
@@ -133,7 +122,7 @@ class Loader(ConversionOps):
 
     def exchange(self, tickets: Sequence[Tensor]) -> list[Tensor]:
         self._asked = tickets[0].dtype  # transformers has cast it as it would have cast the tensor
-        return self._reader.take([self._names[len(ticket)] for ticket in tickets])
+        return self.reader.take([self._names[len(ticket)] for ticket in tickets])
 
     def to_convert(self, tickets: Sequence[Tensor]) -> list[Tensor]:
         """Experts are decoded and stacked on the GPU if the copies fit in the room of later weights."""
@@ -160,10 +149,14 @@ class Loader(ConversionOps):
             empty = model.get_parameter_or_buffer(name)
         except AttributeError:
             return value
+        if value.shape != empty.shape and self._may_mismatch:  # It stays missing, so transformers initialises it.
+            self.mismatched.add((name, value.shape, empty.shape))
+            return None
         if value.shape != empty.shape:
             raise CheckpointError(
                 f"Tensor {name} of {self.checkpoint.name} has the shape {tuple(value.shape)}, but its "
-                f"config.json calls for {tuple(empty.shape)}. Use the config that belongs to these weights."
+                f"config.json calls for {tuple(empty.shape)}. Use the config that belongs to these weights or, for a "
+                "new head, pass ignore_mismatched_sizes=True."
             )
         value = self._typed(name, value, empty.dtype if self._asked == self.dtype else self._asked)
         slot, self.device = self._slots.get(name), self.placement.device_of(name)
@@ -180,9 +173,9 @@ class Loader(ConversionOps):
 
     def _typed(self, name: str, value: Tensor, wanted: torch.dtype) -> Tensor:
         floats = value.is_floating_point() and wanted.is_floating_point
-        if value.dtype == wanted or self._cast or not floats or wanted.itemsize > max(2, value.dtype.itemsize):
+        if value.dtype == wanted or self.cast or not floats or wanted.itemsize > max(2, value.dtype.itemsize):
             return value.to(wanted)
-        self._kept[name] = wanted
+        self.kept[name] = wanted
         return value
 
     def _repeats_tied(self, model: Any, name: str, value: Tensor) -> bool:
@@ -197,32 +190,20 @@ class Loader(ConversionOps):
                     del ties[other if name == source else name]
         return False
 
-    def finish(self, model: Any) -> None:
+    def end(self, model: Any) -> None:
         for converter, operations in self._operations:  # saving reverses them, and adapters follow them
             converter.operations = operations
-        if hasattr(self, "_folder"):
-            self._folder.cleanup()
+        self._folder.cleanup()
         with torch.inference_mode(False):
             self._packer.finish()
-        self._reader.close()
         classes = (self.checkpoint.config or {}).get("architectures")
         own_class = not classes or type(model).__name__ in classes
         may_lack = missing.new_heads(model, own_class) if self._may_lack is None else self._may_lack
-        missing.admit(model, self.checkpoint.name, self._missing, may_lack)
-        self.checkpoint.check_unused(self._reader.unread, self.config.verify)
-        origin.remember(model, self.checkpoint, self._reader.unread, own_class, saves_packed=self._may_lack is None)
-        for name, dtype in self._kept.items():
-            mixed.cast_when_used(model, name, dtype)
-        if self._kept:
-            log.warning(
-                "Not bf16, so neither packed nor changed: %s. They are cast as they are used; "
-                "dtype=torch.bfloat16 would round and pack them.",
-                brief(list(self._kept)),
-            )
+        resized = [name for name, *_ in self.mismatched]
+        resized += [target for target, source in model.all_tied_weights_keys.items() if source in resized]
+        missing.admit(model, self.checkpoint.name, self._missing, [*may_lack, *resized])
+        self.finish(model, own_class)
         self.placement.finish(model)
-        for adapt in _hosts.after_compress:
-            adapt(model, self.config)
-        report(model)
 
 
 def _same_bits(held: Tensor, value: Tensor) -> bool:

@@ -1,56 +1,55 @@
-"""What a packed model needs of transformers beyond its quantizer interface."""
+"""What a packed model needs of transformers once it is loaded."""
 
-from collections.abc import Callable
-from functools import wraps
+from functools import partial
 from typing import Any
 
-from torch import nn
 from transformers.modeling_utils import PreTrainedModel
 
 from bitfold import _hosts
-from bitfold._core import abi
 from bitfold._core.tensor.packed import PackedTensor
+from bitfold._pickles import stable
 from bitfold.config import BitfoldConfig
-from bitfold.integrations import patching
+from bitfold.integrations.pretrained import members, pushing, saving
 
 
-def _save(own: Callable[..., Any], model: Any, options: dict[str, Any]) -> Any:
-    from bitfold.integrations.transformers.saving import save_as_host
+def _save(*args: Any) -> Any:
+    from bitfold.integrations.transformers.saving import save_for_host
 
-    return save_as_host(own, model, options)
-
-
-def _accelerate(root: nn.Module, config: BitfoldConfig) -> None:
-    """Adapts `generate` on the outermost transformers models in `root`."""
-    if not isinstance(root, PreTrainedModel):
-        for child in root.children():
-            _accelerate(child, config)
-    elif config.fast_generate:
-        from bitfold.integrations.transformers.generation import accelerate_generate
-
-        accelerate_generate(root)
+    return save_for_host(*args)
 
 
-def _repacking_the_head(resize: Callable[..., Any]) -> Callable[..., Any]:
-    """The embedding is resized in place, which keeps it packed, but a head that is not tied is made anew."""
+@stable
+def resized_head(model: members.Weak, old: Any, *args: Any, **kwargs: Any) -> Any:
+    """An embedding is resized in place, which keeps it packed, but a head is made anew."""
+    from bitfold.nn.packing import compress
 
-    @wraps(resize)
-    def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
-        old = getattr(self.get_output_embeddings(), "weight", None)
-        embedding = resize(self, *args, **kwargs)
-        if isinstance(old, PackedTensor) and not isinstance(
-            (head := self.get_output_embeddings()).weight, PackedTensor
-        ):
-            from bitfold.nn.packing import compress
-
-            compress(head, layout=abi.LAYOUT_NAMES[old._store.layout], exact=old.exact)
-            head.weight.requires_grad_(old.requires_grad)
-        return embedding
-
-    return resize_token_embeddings
+    owner: Any = model()
+    head = type(owner)._get_resized_lm_head(owner, old, *args, **kwargs)
+    if isinstance(old.weight, PackedTensor) and head is not old:
+        compress(head, layout=old.weight.pack_layout.replace("plain", "auto"), exact=old.weight.exact)
+    return head
 
 
-PreTrainedModel.resize_token_embeddings = _repacking_the_head(PreTrainedModel.resize_token_embeddings)  # type: ignore[method-assign]
-patching.patch(PreTrainedModel, _save)
-patching.add_card_before(PreTrainedModel, "_upload_modified_files")
-_hosts.after_compress.append(_accelerate)
+def _adapt(root: Any, config: BitfoldConfig, outermost: bool = True) -> None:
+    """Makes quantized models of the transformers models in `root`."""
+    from bitfold.checkpoint import guard
+    from bitfold.integrations.transformers.generation import accelerate_generate
+    from bitfold.integrations.transformers.method import TransformersQuantizer
+
+    if is_model := isinstance(root, PreTrainedModel):
+        if members.has_packs(root):
+            quantizer = TransformersQuantizer(config)
+            quantizer.model = members.Weak(root)
+            members.attach(root, quantizer, config.save_packed if outermost else None)
+            root._get_resized_lm_head = partial(resized_head, quantizer.model)
+            if outermost and config.save_packed:  # so that saving the config alone keeps a folder's guards
+                guard.put(root.config, True)
+        if outermost and config.fast_generate:
+            accelerate_generate(root)
+    for child in root.children():
+        _adapt(child, config, outermost and not is_model)
+
+
+saving.route(PreTrainedModel, _save)
+pushing.route(PreTrainedModel, "_upload_modified_files")
+_hosts.after_compress.append(_adapt)

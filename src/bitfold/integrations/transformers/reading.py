@@ -1,8 +1,5 @@
 """A checkpoint's configs, tokenizer and model class, as transformers objects."""
 
-import json
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import transformers
@@ -11,19 +8,11 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
 from bitfold.checkpoint import Checkpoint, CheckpointError, guard
-from bitfold.checkpoint.files import read_json
 from bitfold.errors import BitfoldError
 from bitfold.text import cause_of
 
 _GENERATION = "generation_config.json"
 _TASKS = ("ModelForCausalLM", "ModelForSeq2SeqLM", "ModelForImageTextToText", "Model")
-
-
-def _through_file(loader: Any, settings: dict[str, Any], name: str, **kwargs: Any) -> Any:
-    """Only transformers' file readers apply all its rules, and they refuse a BOM and a packed folder's guards."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, name).write_text(json.dumps(settings))
-        return loader.from_pretrained(folder, **kwargs)
 
 
 def read_config(checkpoint: Checkpoint, remote: dict[str, Any] | None, kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -36,31 +25,32 @@ def read_config(checkpoint: Checkpoint, remote: dict[str, Any] | None, kwargs: d
         if checkpoint.components:
             raise CheckpointError(f"{checkpoint.name} is a diffusers pipeline. Load it there, and call compress.")
         raise CheckpointError(f"{checkpoint.name} has no config.json, which says what model to build. Add one.")
-    if settings.get("quantization_config"):
-        raise CheckpointError(f"{checkpoint.name} is already quantised. Use the model's bf16 release.")
+    checkpoint.require_unquantised()
     if remote is not None and "AutoConfig" in settings.get("auto_map", {}):
         config, unused = AutoConfig.from_pretrained(
             checkpoint.name, trust_remote_code=True, return_unused_kwargs=True, **remote, **kwargs
         )
-        guard.lift(config)
     elif not isinstance(kind := settings.get("model_type"), str) or kind not in transformers.CONFIG_MAPPING:
         remedy = "Pass trust_remote_code=True to run its code" if "auto_map" in settings else "Upgrade transformers"
         raise CheckpointError(f"transformers does not know the model type {kind!r} of {checkpoint.name}. {remedy}.")
     else:
         try:
-            config, unused = _through_file(
-                AutoConfig, settings, guard.CONFIG, trust_remote_code=False, return_unused_kwargs=True, **kwargs
-            )
+            with checkpoint.readable_folder() as folder:
+                config, unused = AutoConfig.from_pretrained(
+                    folder, trust_remote_code=False, return_unused_kwargs=True, **kwargs
+                )
         except Exception as error:  # each config class raises its own kinds
             raise CheckpointError(f"The config.json of {checkpoint.name} is not valid: {error}") from error
+    guard.put(config, False)
     unused.pop("name_or_path", None)
     return config, unused
 
 
 def read_generation_config(checkpoint: Checkpoint) -> Any:
-    if _GENERATION in checkpoint.files or (checkpoint.folder / _GENERATION).exists():
-        return _through_file(GenerationConfig, read_json(checkpoint.path(_GENERATION)), _GENERATION)
-    return _through_file(GenerationConfig, checkpoint.config or {}, _GENERATION, _from_model_config=True)
+    with checkpoint.readable_folder() as folder:
+        if _GENERATION in checkpoint.files:
+            return GenerationConfig.from_pretrained(folder)
+        return GenerationConfig.from_pretrained(folder, guard.CONFIG, _from_model_config=True)
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -89,9 +79,12 @@ def class_for(task: str, config: Any) -> Any:
 def model_class(checkpoint: Checkpoint, config: Any, remote: dict[str, Any] | None) -> Any:
     """The class that wrote the checkpoint or, if that is not known, the likeliest one for its config."""
     own = getattr(config, "auto_map", None) or {}
-    if remote is not None and (task := next((task for task in _TASKS if f"Auto{task}" in own), None)):
-        found = get_class_from_dynamic_module(own[f"Auto{task}"], checkpoint.name, **remote)
-        return add_generation_mixin_to_remote_model(found)
+    named = [auto for auto, path in own.items() if str(path).rpartition(".")[2] in (config.architectures or ())]
+    for auto in [*named, *(f"Auto{task}" for task in _TASKS)] if remote is not None else ():
+        if auto in own:
+            found = get_class_from_dynamic_module(own[auto], checkpoint.name, **remote or {})
+            found.register_for_auto_class(auto)  # so that a save takes its code along
+            return add_generation_mixin_to_remote_model(found)
     for name in config.architectures or ():
         found = getattr(transformers, str(name), None)
         if isinstance(found, type) and issubclass(found, PreTrainedModel):

@@ -1,78 +1,89 @@
-"""`save_pretrained`."""
+"""A transformers model on its way out, through transformers' own `save_pretrained`."""
 
 import copy
-import os
+import inspect
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
 
-from bitfold._core import torch_compat
+from bitfold.checkpoint import guard, inventory
+from bitfold.config import BitfoldConfig
 from bitfold.errors import ArgumentError
-from bitfold.integrations import publishing
-from bitfold.integrations.origin import origin_of
+from bitfold.integrations.pretrained import saving
+from bitfold.integrations.pretrained.members import has_packs, is_adapted
+from bitfold.integrations.pretrained.origin import origin_of
 from bitfold.integrations.savers import unpacked
+from bitfold.integrations.transformers.method import TransformersQuantizer
 from bitfold.nn.adapters import has_adapters
-from bitfold.nn.summary import resting
 from bitfold.tensor import PackedTensor, standalone
 
-_OWN_CODE = "transformers_modules."  # where a checkpoint's own Python files are imported
+
+class _Unchecked:
+    """A generation config's own `save_pretrained` refuses settings that many published models have."""
+
+    def __init__(self, config: GenerationConfig) -> None:
+        self._config = config
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        self._config.to_json_file(Path(folder, "generation_config.json"), use_diff=True)
 
 
-def save_pretrained(model: Any, path: str | os.PathLike[str]) -> None:
-    """Writes a transformers model as a packed folder, with its checkpoint's tensor names. Save the tokenizer too."""
-    model = torch_compat.uncompiled(model)
+def _save(own: Callable[..., Any], model: Any, options: dict[str, Any], packed: bool) -> Any:
+    writer, folder = saving.stand_in(model, config=copy.deepcopy(model.config)), Path(options["save_directory"])
+    if is_adapted(model):
+        del writer.hf_quantizer
+    guard.put(writer.config, False)
+    # Of a model with an adapter of its own, transformers saves only that.
+    if getattr(model, "_hf_peft_config_loaded", False) or not has_packs(model) and not packed:
+        return own(writer, **options)
+    if not model.should_save_on_this_rank(options.get("is_main_process", True)):
+        return None
+    state = _held_once(model, options.pop("state_dict", None) or saving.resting_state(model))
+    if not packed:
+        with saving.replacing(folder):
+            return own(writer, state_dict=unpacked(state), **options)
+    tensors = _source_tensors(model, state) if options.pop("save_original_format", True) else state.items()
+    writer.hf_quantizer = TransformersQuantizer(BitfoldConfig())
+    writer.hf_quantizer.stored = saving.packed_form(model, tensors, folder)
+    guard.put(writer.config, saving.holds_a_pack(writer.hf_quantizer.stored))
+    if model.can_generate():
+        writer.generation_config = _Unchecked(model.generation_config)
+    with saving.replacing(folder) as written:
+        own(writer, save_original_format=False, **options)
+    # One that is there may belong to another variant. The weights carry the same facts.
+    if written and not (options.get("variant") or (folder / inventory.INVENTORY).exists()):
+        weights = [name for name in written if name.endswith(".safetensors")]
+        inventory.write(folder, origin_of(model).source | {"saved": True}, weights, {})
+    return None
+
+
+def save_for_host(own: Callable[..., Any], model: Any, options: dict[str, Any]) -> Any:
+    return _save(own, model, options, origin_of(model).saves_packed and has_packs(model) and not has_adapters(model))
+
+
+def save_packed(model: Any, folder: Path) -> None:
     if not isinstance(model, PreTrainedModel) and not hasattr(model, "peft_config"):
         raise ArgumentError(f"save_pretrained takes a transformers model, not a {type(model).__name__}.")
     if not isinstance(model, PreTrainedModel) or has_adapters(model):
         raise ArgumentError(
             "The model has PEFT adapters. Save those with model.save_pretrained, or call merge_and_unload first."
         )
-    _save_packed(model, _held_once(model), path)
+    writer = saving.stand_in(model, _hf_peft_config_loaded=False, should_save_on_this_rank=bool)
+    _save(inspect.unwrap(PreTrainedModel.save_pretrained), writer, {"save_directory": str(folder)}, True)
 
 
-def _save_packed(model: Any, state: dict[str, Tensor], path: str | os.PathLike[str], **how: Any) -> None:
-    def write_configs(folder: Path) -> None:
-        config = copy.deepcopy(model.config)
-        has_bf16 = any(value.dtype == torch.bfloat16 for value in state.values())
-        config.architectures, config.dtype = [type(model).__name__], torch.bfloat16 if has_bf16 else model.dtype
-        config.save_pretrained(folder)
-        if type(model).__module__.startswith(_OWN_CODE):
-            custom_object_save(model, folder)
-        if model.can_generate():
-            # Its own `save_pretrained` refuses settings that many published models have.
-            model.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
-
-    publishing.save(model, _source_tensors(model, state), path, write_configs, **how)
-
-
-def save_as_host(own: Callable[..., Any], model: Any, options: dict[str, Any]) -> Any:
-    """`model.save_pretrained`: a packed folder if transformers loaded the model, and otherwise ordinary bf16 files."""
-    if getattr(model, "_hf_peft_config_loaded", False):  # it saves only the adapter
-        return own(model, **options)
-    state = options.get("state_dict") or _held_once(model)
-    if not origin_of(model).saves_packed or has_adapters(model):
-        return own(model, **options | {"state_dict": unpacked(state)})
-    return publishing.save_as_host(partial(_save_packed, model, state), "model", options)
-
-
-def _held_once(model: Any) -> dict[str, Tensor]:
-    tensors, seen = {}, set()
-    tied = model.all_tied_weights_keys
-    state = model.state_dict(keep_vars=True)
+def _held_once(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Drops what transformers would, since the manifest must list just what is written."""
+    tensors, seen, tied = {}, set(), model.all_tied_weights_keys
     for name in sorted(state, key=lambda name: name in tied):
-        path, _, local = name.rpartition(".")
-        value = resting(model.get_submodule(path), local, state[name]) if state[name].is_meta else state[name]
-        identity = value.device, value.data_ptr(), value.shape
+        identity = state[name].device, state[name].data_ptr(), state[name].shape
         if not (name in tied and identity in seen) and name not in (model._keys_to_ignore_on_save or ()):
-            tensors[name] = value.detach()
+            tensors[name] = state[name]
         seen.add(identity)
     return tensors
 

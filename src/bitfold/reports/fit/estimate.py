@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from bitfold.checkpoint import TensorInfo, casting
-from bitfold.checkpoint.codec import file_layout
 from bitfold.checkpoint.header import DTYPES
+from bitfold.checkpoint.numpy_packs import file_layout
 from bitfold.config import typical_bytes
 from bitfold.formats import TYPICAL_BITS
 from bitfold.reports import units

@@ -11,7 +11,7 @@ from bitfold.checkpoint import Checkpoint, CheckpointError, TensorInfo, casting,
 from bitfold.checkpoint.files import read_json
 from bitfold.checkpoint.finding import locate
 from bitfold.checkpoint.guard import CONFIG, unguarded
-from bitfold.checkpoint.manifest import MANIFEST
+from bitfold.checkpoint.inventory import INVENTORY
 from bitfold.checkpoint.selection import is_weights
 from bitfold.reports import kinds
 from bitfold.reports.fit import configs
@@ -76,7 +76,7 @@ def read(name: str | os.PathLike[str]) -> Metadata:
 
 def _read_model(name: str | os.PathLike[str]) -> Metadata:
     path = Path(os.path.expanduser(name))
-    if os.path.isfile(path) and path.suffix.lower() == ".json" and not is_weights(path.name) and path.name != MANIFEST:
+    if os.path.isfile(path) and path.suffix.lower() == ".json" and not is_weights(path.name) and path.name != INVENTORY:
         return _from_config(path, [])
     if os.path.isfile(path / CONFIG) and not any(path.glob("*.safetensors")):
         return _from_config(path / CONFIG, [])

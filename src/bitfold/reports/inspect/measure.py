@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bitfold.checkpoint import Checkpoint, TensorInfo, resolve
-from bitfold.checkpoint.codec import Bytes, pack_entry, round_trips
 from bitfold.checkpoint.header import Entry
+from bitfold.checkpoint.numpy_packs import Bytes, pack_entry, round_trips
 from bitfold.config import reason_to_keep
 from bitfold.formats import LAYOUTS
 from bitfold.reports import kinds

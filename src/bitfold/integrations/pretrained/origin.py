@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -60,18 +60,13 @@ class Origin:
             )
 
 
-def remember(
-    model: nn.Module, checkpoint: Checkpoint, unused: Collection[str], whole: bool, saves_packed: bool
-) -> None:
-    """`whole` says that the model is of the checkpoint's own class, and not a part of it or another head on it."""
+def change(model: nn.Module, **facts: Any) -> None:
+    vars(model)["_bitfold_origin"] = replace(origin_of(model), **facts)
+
+
+def remember(model: nn.Module, checkpoint: Checkpoint, unused: Collection[str], whole: bool) -> None:
     kept = checkpoint if unused and whole else None
-    attach(model, Origin(saves_packed, checkpoint.origin(), tuple(sorted(unused)), kept))
-
-
-def attach(model: nn.Module, origin: Origin) -> None:
-    vars(model)["_bitfold_origin"] = origin
-    if origin.saves_packed:
-        model.register_load_state_dict_pre_hook(wrap_stored_packs)
+    change(model, source=checkpoint.origin(), unused=tuple(sorted(unused)), checkpoint=kept)
 
 
 @stable

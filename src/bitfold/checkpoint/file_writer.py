@@ -1,20 +1,21 @@
-"""Packing weight files on all cores: many tensors are read, hashed, packed, checked and written at once."""
+"""Writing packed weight files. From other files, many tensors are read, hashed, packed and written at once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, zip_longest
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from bitfold.checkpoint import codec
+from bitfold.checkpoint import manifest, numpy_packs
+from bitfold.checkpoint.atomic_output import sync
 from bitfold.checkpoint.files import Bytes
-from bitfold.checkpoint.header import Entry, header_text
-from bitfold.checkpoint.manifest import Record, WeightFile
+from bitfold.checkpoint.header import Entry, Header, header_text
+from bitfold.checkpoint.manifest import Record
 from bitfold.checkpoint.model import Checkpoint, Shard
-from bitfold.checkpoint.staging import sync
 from bitfold.checkpoint.threads import THREADS
 from bitfold.config import reason_to_keep
 from bitfold.formats import LAYOUTS
@@ -23,49 +24,54 @@ _SPARE_BYTES = 16 << 20  # held beyond twice the largest tensor
 _FLUSH_BYTES = 256 << 20
 
 
-class Output:
-    """A packed weight file in the making. `metadata` gives that of its header, which may depend on the records."""
+class FileWriter:
+    """A packed weight file in the making, whose tensors may be written in any order."""
 
-    def __init__(
-        self, source: Checkpoint, shard: Shard, path: Path, metadata: Callable[[WeightFile], dict[str, str]]
-    ) -> None:
-        self.source, self.shard, self.path = source, shard, path
-        self.entries = shard.source.entries
+    def __init__(self, path: Path, source: Header, origin: dict[str, Any]) -> None:
+        """`origin` must be as long, in JSON, as the one that `finish` will be given."""
+        self.path, self.entries, self._source = path, source.entries, source
         self.records: dict[str, Record] = {}
-        self.offsets: dict[str, int] = {}
-        self.unflushed = 0
-        self._metadata = metadata
-        self._room = self._longest_header()
-        self.end: Future[int] = Future()  # of the last tensor begun, which is known once that is packed
-        self.end.set_result(8 + self._room)
+        self._offsets: dict[str, int] = {}
+        self._room = self._longest_header(origin)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(exist_ok=False)
 
-    def _longest_header(self) -> int:
+    def _longest_header(self, origin: dict[str, Any]) -> int:
         """The header comes first but depends on the packs' sizes, so it gets all the room that it could need."""
         entries, layout = self.entries.values(), max(LAYOUTS, key=len)
-        records = {entry.name: Record(layout, entry.nbytes, "0" * 16, "0" * 64) for entry in entries}
+        table = [(entry, Record(layout, entry.nbytes, "0" * 16, "0" * 64)) for entry in entries]
         longest = (replace(entry, shape=(*entry.shape, entry.nbytes), nbytes=0) for entry in entries)
-        room = len(header_text(longest, self._metadata(WeightFile(self.shard.source, records))))
-        room += 2 * len(str(self.shard.source.data_bytes)) * len(entries)
+        room = len(header_text(longest, manifest.metadata(table, origin, self._source)))
+        room += 2 * len(str(self._source.data_bytes)) * len(entries)
         return room + -(8 + room) % 64
 
-    def write(self, offset: int, data: memoryview | bytes) -> None:
+    def write(self, name: str, offset: int, data: Bytes) -> None:
+        self._offsets[name] = offset
         with open(self.path, "r+b") as file:
-            file.seek(offset)
-            file.write(data)
+            file.seek(8 + self._room + offset)
+            file.write(data.data)
 
-    def _place(self, name: str) -> tuple[int, int, str]:
-        return self.offsets[name], self.records[name].stored_bytes, name
-
-    def finish(self) -> WeightFile:
-        records = {name: self.records[name] for name in sorted(self.records, key=self._place)}
-        file = WeightFile(self.shard.source, records, self.shard.shadowed)
-        stored = (record.stored_entry(self.entries[name]) for name, record in records.items())
-        text = header_text(stored, self._metadata(file)).rstrip().ljust(self._room)
+    def finish(self, origin: dict[str, Any]) -> None:
+        names = sorted(self.records, key=lambda name: (self._offsets[name], self.records[name].stored_bytes, name))
+        table = [(self.entries[name], self.records[name]) for name in names]
+        stored = (record.stored_entry(entry) for entry, record in table)
+        text = header_text(stored, manifest.metadata(table, origin, self._source)).rstrip().ljust(self._room)
         assert len(text) == self._room
-        self.write(0, self._room.to_bytes(8, "little") + text.encode())
-        return file
+        with open(self.path, "r+b") as file:
+            file.write(Header(text, {}, {}).to_bytes())
+
+
+class Output(FileWriter):
+    """The packed copy of one of a checkpoint's files."""
+
+    def __init__(
+        self, source: Checkpoint, shard: Shard, path: Path, origin: dict[str, Any], unpacked: Container[str]
+    ) -> None:
+        super().__init__(path, shard.source, origin)
+        self.source, self.shard, self.unpacked = source, shard, unpacked
+        self.unflushed = 0
+        self.end: Future[int] = Future()  # of the last tensor begun, which is known once that is packed
+        self.end.set_result(0)
 
 
 class _Buffers:
@@ -125,7 +131,7 @@ class _Encoder:
 
     def _start(self, output: Output, entry: Entry, layout: str | None) -> None:
         # The scratch is allocated elsewhere, and is counted here as pages that nothing touches.
-        size = 2 * entry.nbytes + 64 + codec.scratch_bytes(entry) if layout else entry.nbytes
+        size = 2 * entry.nbytes + 64 + numpy_packs.scratch_bytes(entry) if layout else entry.nbytes
         while len(self._running) > 2 * THREADS or (buffer := self._buffers.take(size)) is None:
             self._collect()
         start, output.end = output.end, Future()
@@ -153,17 +159,16 @@ class _Encoder:
         """Tensors are placed in the order begun, so the file does not depend on which thread is quickest."""
         try:
             source = output.source.stored(output.shard.tensors[entry.name], buffer[: entry.nbytes])
-            hashing = self._hashers.submit(codec.sha256, [source])
+            hashing = self._hashers.submit(numpy_packs.sha256, [source])
             room = buffer[entry.nbytes + -entry.nbytes % 64 :]
-            pack = codec.checked_pack(entry, source, layout, room) if layout else None
+            pack = numpy_packs.checked_pack(entry, source, layout, room) if layout else None
             stored = pack.data if pack else source[:0] if layout else source
             end.set_result(start.result() + len(stored))
         except BaseException as error:
             end.set_exception(error)
             raise
-        output.offsets[entry.name] = start.result()
-        output.write(start.result(), stored.data)
-        checksum = codec.checksum(stored)
+        output.write(entry.name, start.result(), stored)
+        checksum = numpy_packs.checksum(stored)
         record = Record(pack.layout if pack else None, len(stored), checksum, hashing.result())
         return record if pack or not layout else None
 
@@ -172,7 +177,8 @@ def encode(outputs: list[Output], layout: str, advance: Callable[[int], None]) -
     """Writes the data of each output. Packs go first and the rest by falling element size, which aligns them all."""
 
     def packable(output: Output) -> list[Entry]:
-        return [entry for entry in output.entries.values() if not reason_to_keep(entry.dtype, entry.shape)]
+        entries = (entry for name, entry in output.entries.items() if name not in output.unpacked)
+        return [entry for entry in entries if not reason_to_keep(entry.dtype, entry.shape)]
 
     def remaining(output: Output) -> list[Entry]:
         entries = (entry for name, entry in output.entries.items() if name not in output.records)

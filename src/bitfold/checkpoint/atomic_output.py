@@ -1,4 +1,4 @@
-"""Output that appears whole or not at all, and replaces nothing unless asked to."""
+"""Output that appears whole or not at all, and replaces nothing."""
 
 import errno
 import hashlib
@@ -6,20 +6,19 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from bitfold.checkpoint.files import CheckpointError
 from bitfold.checkpoint.guard import CONFIG
-from bitfold.checkpoint.manifest import MANIFEST
+from bitfold.checkpoint.inventory import INVENTORY
 from bitfold.errors import BitfoldError
 
-# Names the files of an existing folder that must go when new output moves in.
-Outdated = Callable[[Path], list[str]]
-
 _PARTIAL = ".bitfold-partial"
-_WORK, _OLD, _LOCK, _JOURNAL = "out", "replaced", "lock", "moves.json"  # what a staging folder holds
+_WORK, _LOCK, _JOURNAL = "out", "lock", "moves.json"  # what a staging folder holds
 _LONGEST_STEM = 100  # in bytes; some file systems allow only 143 in a name
 
 
@@ -55,13 +54,8 @@ def check_free(out: Path, beside_others: bool = False, *, for_file: bool = False
             raise _taken(out)
         ours = {_PARTIAL, *(path.name for path in _half_moved(out / _PARTIAL))}
         for name in set(os.listdir(out)) - ours - {"lost+found"}:
-            if not beside_others or name == MANIFEST or ".safetensors" in name:
+            if not beside_others or name == INVENTORY or ".safetensors" in name:
                 raise _taken(out)
-
-
-def is_staged(path: Path) -> bool:
-    """Whether a path is part of a larger output that is being written."""
-    return any(part.endswith(_PARTIAL) for part in path.parts)
 
 
 def _stage_beside(out: Path) -> Path:
@@ -80,30 +74,9 @@ def _clear(stage: Path) -> None:
     """Undoes any moves that were not finished, and empties the staging folder."""
     for path in _half_moved(stage):
         _remove(path)
-    for path in list((stage / _OLD).glob("*")) if _unfinished(stage) else ():
-        if not os.path.lexists(stage.parent / path.name):
-            path.rename(stage.parent / path.name)
     for path in stage.iterdir():
         if path.name != _LOCK:
             _remove(path)
-
-
-def _lock(descriptor: int) -> bool:
-    """False if another process has the lock. The system frees a dead one's."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    except OSError:
-        pass  # some network file systems have no locks
-    return True
 
 
 @contextmanager
@@ -112,22 +85,22 @@ def _locked(stage: Path, out: Path) -> Iterator[None]:
     if stage.is_symlink():
         stage.unlink()
     stage.mkdir(exist_ok=True)
-    lock = stage / _LOCK
-    with open(lock, "ab") as file:
-        # Its last holder may have removed it since it was opened.
-        if not (_lock(file.fileno()) and lock.exists() and os.path.samestat(os.fstat(file.fileno()), lock.lstat())):
-            raise CheckpointError(f"Another process is writing {out}. Wait for it, or choose another path.")
-        try:
-            _clear(stage)
-            yield
-        finally:
-            with suppress(OSError):
+    try:
+        lock = FileLock(stage / _LOCK, blocking=False).acquire()
+    except (Timeout, FileNotFoundError):  # the second if its holder has just removed the folder
+        raise CheckpointError(f"Another process is writing {out}. Wait for it, or choose another path.") from None
+    try:
+        with lock:
+            try:
                 _clear(stage)
-                if sys.platform == "win32":
-                    file.close()  # an open file cannot be removed there
-                lock.unlink()
-                file.close()  # NFS keeps a removed file in its folder until then
-                stage.rmdir()
+                yield
+            finally:
+                with suppress(OSError):
+                    _clear(stage)
+                    (stage / _LOCK).unlink()  # which Windows refuses, and does itself on release
+    finally:
+        with suppress(OSError):
+            stage.rmdir()
 
 
 def sync(path: Path) -> None:
@@ -144,36 +117,27 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _move_in(work: Path, out: Path, outdated: list[str] | None) -> None:
+def _move_in(work: Path, out: Path) -> None:
     """Renames the files into a folder that stays. A journal lets `_clear` take that back, even after a kill."""
-
-    # Loaders go by the manifest and the config, so those are the first to leave and the last to come.
-    def order(name: str) -> tuple[bool, bool, str]:
-        return name == CONFIG, name == MANIFEST, name
-
-    names = sorted(os.listdir(work), key=order)
-    leaving = {name for name in [*names, *(outdated or ())] if os.path.lexists(out / name)}
-    if taken := [name for name in leaving if outdated is None or (out / name).is_dir()]:
+    names = sorted(os.listdir(work), key=lambda name: (name == CONFIG, name))  # loaders start from the config
+    if taken := [name for name in names if os.path.lexists(out / name)]:
         raise _taken(out / min(taken))
-    journal, old = work.with_name(_JOURNAL), work.with_name(_OLD)
+    journal = work.with_name(_JOURNAL)
     journal.write_text(json.dumps({name: _identity(work / name) for name in names}))
-    old.mkdir()
     sync(journal)
     sync(journal.parent)
-    for name in sorted(leaving, key=order, reverse=True):
-        (out / name).rename(old / name)
     for name in names:
         (work / name).rename(out / name)
 
 
-def _publish(work: Path, out: Path, inside: bool, only: str | None, outdated: Outdated | None) -> None:
+def _publish(work: Path, out: Path, inside: bool, only: str | None) -> None:
     for path in [*work.rglob("*"), work]:
         sync(path)
     if only:
         check_free(out, for_file=True)
         (work / only).rename(out)
     elif inside:
-        _move_in(work, out, outdated(out) if outdated else None)
+        _move_in(work, out)
     else:
         if out.is_dir():
             shutil.copymode(out, work)
@@ -202,16 +166,11 @@ def staged(
     *,
     beside_others: bool = False,
     only: str | None = None,
-    outdated: Outdated | None = None,
 ) -> Iterator[Path]:
-    """Gives an empty folder to fill, which becomes `out` when the block ends. With `only`, that one file does.
-
-    With `outdated`, new files replace old ones of the same names, and those that it names are removed.
-    """
+    """Gives an empty folder to fill, which becomes `out` when the block ends. With `only`, that one file does."""
     created: list[Path] = []
     try:
-        if not (outdated and out.is_dir()):
-            check_free(out, beside_others, for_file=bool(only))
+        check_free(out, beside_others, for_file=bool(only))
         out = out.parent.resolve() / out.name if out.name not in ("", "..") else out.resolve()
         created = [parent for parent in out.parents if not parent.exists()]
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -226,7 +185,7 @@ def staged(
             work = stage / _WORK
             work.mkdir()
             yield work
-            _publish(work, out, inside, only, outdated)
+            _publish(work, out, inside or (beside_others and out.is_dir()), only)  # others may have made it meanwhile
     except BaseException as error:
         for parent in created:
             with suppress(OSError):

@@ -125,10 +125,10 @@ def checked_pack(entry: Entry, source: Bytes, layout: str, room: Bytes | None = 
     return pack
 
 
-def encode(entry: Entry, source: Bytes, layout: str) -> tuple[Bytes, Record]:
+def encode(entry: Entry, source: Bytes, layout: str | None) -> tuple[Bytes, Record]:
     """The bytes to store for a tensor: a pack that decodes to it, where that is smaller, or else its own."""
     with ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(sha256, [source])
-        pack = None if reason_to_keep(entry.dtype, entry.shape) else checked_pack(entry, source, layout)
+        pack = checked_pack(entry, source, layout) if layout and not reason_to_keep(entry.dtype, entry.shape) else None
         stored = pack.data if pack else source
         return stored, record(pack.layout if pack else None, stored, hashing.result())

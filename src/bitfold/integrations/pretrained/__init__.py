@@ -1,0 +1,1 @@
+"""What transformers and diffusers share: the way through `from_pretrained`, `save_pretrained` and `push_to_hub`."""
