@@ -1,6 +1,8 @@
 """The manual's links resolve, the files that it names exist, and its table of variables is the code's."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -57,3 +59,11 @@ def test_the_table_lists_the_variables_that_the_code_reads():
 def test_the_page_of_public_names_lists_every_name_and_error():
     listed = set(re.findall(r"`(\w+)`", prose(ROOT / "docs/reference/stability.md")))
     assert {*bitfold.__all__, *(name for name in vars(errors) if name.endswith("Error"))} - listed == set()
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@pytest.mark.parametrize(("guide", "said"), [("transformers", "Packed 100.0%"), ("generation", "Paris")])
+def test_a_guides_first_example_runs(guide, said, tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / f"docs/guides/{guide}.md").read_text("utf-8"), re.DOTALL)[1]
+    assert said in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
