@@ -67,16 +67,21 @@ sd3 = random_state(MMDiT(context_embedder_config=context, operations=OPERATIONS,
 vae = random_state(TAESD(latent_channels=16))
 qkv = "double_blocks.0.img_attn.qkv"
 scaled = {f"{qkv}.weight": flux[f"{qkv}.weight"].to(torch.float8_e4m3fn), f"{qkv}.scale_weight": torch.tensor(2.0)}
+in_fp16 = {name: value.half() for name, value in flux.items()}
+trained_in_fp16 = {name: value * 1.001 for name, value in in_fp16.items()}
 files = {
     "diffusion_models/flux": flux,
     "diffusion_models/flux-other": other,
     "diffusion_models/flux-diffusers": in_diffusers_naming(flux),
-    "diffusion_models/flux-fp16": {name: value.half() for name, value in flux.items()},
+    "diffusion_models/flux-fp16": in_fp16,
+    "diffusion_models/flux-mixed": in_fp16 | {f"{qkv}.weight": trained_in_fp16[f"{qkv}.weight"]},
+    "diffusion_models/flux-trained": trained_in_fp16,
     "diffusion_models/flux-scaled": flux | scaled | {"scaled_fp8": torch.zeros(1, dtype=torch.float8_e4m3fn)},
     "diffusion_models/wan": wan,
     "diffusion_models/wan-other": other_wan,
     "diffusion_models/unknown": {"weight": torch.randn(256, 256).bfloat16()},
     "text_encoders/clip": clip,
+    "text_encoders/clip-fp16": {name: value.half() for name, value in clip.items()},
     "checkpoints/whole": prefixed("model.diffusion_model.", sd3)
     | prefixed("text_encoders.clip_l.transformer.", clip)
     | prefixed("first_stage_model.", vae),

@@ -206,5 +206,6 @@ def ProbeMemory(model, after):
         "kinds": sorted({type(each).__name__ for each in tensors}),
         "streamed": sum(streamed),
         "fused": model.get_attachment("fused"),
+        "from_fp16": model.get_attachment("bitfold.from_fp16"),
         "dynamic": model.is_dynamic(),
     }

@@ -67,8 +67,17 @@ class Server:
 
     def run(self, node):
         """What an output node reports."""
+        return self.outputs(node).get(node.add_to({}))
+
+    def shown(self, node, given=None):
+        """The text that the page shows under `node`, when the output node `given` it runs."""
         graph = {}
-        key = node.add_to(graph)
+        (given or node).add_to(graph)
+        return self.outputs(given or node)[node.add_to(graph)]["text"][0]
+
+    def outputs(self, node):
+        graph = {}
+        node.add_to(graph)
         try:
             prompt = json.loads(self.request("/prompt", {"prompt": graph}))["prompt_id"]
         except HTTPError as error:
@@ -80,7 +89,7 @@ class Server:
         for event, facts in history["status"]["messages"]:
             if event == "execution_error":
                 raise PromptFailed("".join([*facts["traceback"], facts["exception_message"]]))
-        return history["outputs"].get(key)
+        return history["outputs"]
 
     def latent(self, node):
         (saved,) = self.run(Node("SaveLatent", samples=node, filename_prefix=uuid4().hex))["latents"]
@@ -94,15 +103,16 @@ class Server:
 
 
 @contextmanager
-def serving(base, models, nodes, flags):
-    """`nodes` is a file of custom nodes, to load beside the node pack."""
+def serving(base, models, nodes, flags, page=False):
+    """`nodes` is a file of custom nodes, to load beside the node pack. Without `page` there is only the API."""
     shutil.copytree(NODE_PACK, base / "custom_nodes/bitfold")
     shutil.copy(nodes, base / "custom_nodes")
     (base / "web").mkdir()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [PYTHON, "main.py", *FLAGS.split(), *flags, "--port", str(port), "--base-directory", base]
-    command += ["--models-directory", models, "--front-end-root", base / "web", "--database-url", "sqlite:///:memory:"]
+    command += ["--models-directory", models, "--database-url", "sqlite:///:memory:"]
+    command += [] if page else ["--front-end-root", base / "web"]
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     with (base / "log").open("w") as log:
         process = subprocess.Popen(command, cwd=CHECKOUT, env=environment, stdout=log, stderr=log)

@@ -1,8 +1,8 @@
 """The nodes against the stock ones, through a real ComfyUI. Needs $COMFYUI_DIR: see docs/guides/comfyui.md."""
 
 import json
+import re
 import shutil
-import subprocess
 from itertools import count
 from pathlib import Path
 
@@ -11,8 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 from bitfold import checkpoint
+from bitfold.text import size
 
-from .server import CHECKOUT, NODE_PACK, PYTHON, Node, PromptFailed, serving
+from .server import CHECKOUT, NODE_PACK, Node, PromptFailed, serving
 
 pytestmark = pytest.mark.skipif(not CHECKOUT, reason="COMFYUI_DIR names no checkout of ComfyUI")
 
@@ -21,16 +22,6 @@ MODES = ["bf16-classic", "fp16-classic", "bf16-dynamic", "fp16-dynamic"]
 OUR_CLIP = "BitfoldLoadTextEncoders"
 WIDGETS = {"BOOLEAN": bool, "INT": int, "FLOAT": float, "STRING": str, "COMBO": str}
 seeds = count()  # a new one keeps ComfyUI from answering out of its cache
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    subprocess.run([PYTHON, __file__.replace("test_server", "make_models"), folder], cwd=CHECKOUT, check=True)
-    for name in ("flux", "flux-diffusers", "wan", "clip"):
-        (source,) = (path for path in folder.glob(f"*/{name}.safetensors") if path.parent.name != "loras")
-        checkpoint.save_file(source.with_stem(f"{name}-packed"), load_file(source))
-    return folder
 
 
 @pytest.fixture(scope="module", params=[*MODES, *(pytest.param(f"{m}-gpu", marks=pytest.mark.gpu) for m in MODES)])
@@ -255,7 +246,7 @@ def test_a_text_encoder(server, mode, once_for_each_patcher):
     latents = agree(server, prompts, reference, loaders)
     # Under dynamic VRAM, ComfyUI hooks one copy of a text encoder and runs another.
     assert [same_bits(latent, latents[0]) for latent in latents] == [True, "dynamic" in mode, False, True]
-    assert "Bitfold: clip.safetensors takes" in server.log
+    assert "Bitfold: clip.safetensors. Packed: " in server.log
     expected, got = (load_file(server.save("CLIPSave", clip=clip)) for clip in (reference, loaders[0]))
     assert_same_values(got, expected)
 
@@ -288,10 +279,48 @@ def test_fused_products_are_close_where_they_apply(server, mode):
     assert [memory(server, model, "flux")["fused"] > 0 for model in counted] == [False, "bf16" in mode]
 
 
-@pytest.mark.parametrize(("name", "note"), [("flux-fp16", "the weights are not"), ("flux-scaled", "is quantized")])
-def test_other_files_go_to_the_stock_loader_with_a_note(server, name, note):
+def shown(server, model):
+    return server.shown(model, Node("ProbeMemory", model=model, after=sampled(model, "flux", next(seeds))))
+
+
+@pytest.mark.parametrize(("name", "cause"), [("flux-trained", "bf16 cannot hold"), ("flux-scaled", "is quantized")])
+def test_other_files_go_to_the_stock_loader_and_say_why(server, name, cause):
     agree(server, lambda load: [sampled(load(name), "flux", 0)])
-    assert [line for line in server.log.splitlines() if f"loading {name}.safetensors unpacked" in line and note in line]
+    assert re.match(f"Loaded unpacked: .*{cause}", shown(server, ours(name)))
+
+
+@pytest.mark.parametrize("name", ["flux-fp16", "flux-mixed"])
+def test_fp16_that_was_cast_from_bf16_is_packed(server, models, mode, name):
+    def prompts(load):
+        base = as_on_a_gpu(load(name), mode)
+        return [sampled(model, "flux", 0) for model in (base, with_lora(base, "flux"), load(name))]
+
+    expected = agree(server, prompts)[-1]
+    held, plain = (memory(server, load(name), "flux")["held"] for load in (ours, stock))
+    assert held < 0.75 * plain
+    text = shown(server, ours(name))
+    assert text.startswith(f"Packed: {size(held)} instead of {size(plain)}")
+    assert ("not bf16's: 1 of 19 large layers" in text) == (name == "flux-mixed")
+    assert_same_values(*(load_file(server.save("ModelSave", model=load(name))) for load in (ours, stock)))
+    saved = Path(shutil.copy(server.save("BitfoldSavePacked", model=ours(name)), models / "diffusion_models"))
+    assert same_bits(server.latent(sampled(ours(saved.stem), "flux", 0)), expected)
+    facts = memory(server, ours(saved.stem), "flux")
+    assert facts["from_fp16"] or mode.startswith("bf16-classic")
+    assert facts["mapped"] == [facts["dynamic"]] and facts["held"] < 0.75 * plain
+
+
+def test_so_is_such_a_text_encoder(server, once_for_each_patcher):
+    reference, packed = (
+        Node(kind, clip_name="clip-fp16.safetensors", type="stable_diffusion") for kind in ("CLIPLoader", OUR_CLIP)
+    )
+    agree(server, lambda clip: [encoded(clip)], reference, [packed])
+    assert server.shown(packed, Node("SaveLatent", samples=encoded(packed), filename_prefix="x")).startswith("Packed")
+
+
+def test_the_save_node_shows_its_file_and_size(server):
+    text = server.shown(Node("BitfoldSavePacked", model=ours("flux"), filename_prefix="shown"))
+    (path,) = (server.base / "output").glob("shown*")
+    assert text == f"Saved {path} ({size(path.stat().st_size)})."
 
 
 def test_bad_files_are_named(server, models):
@@ -313,10 +342,10 @@ def test_the_stock_loader_refuses_a_packed_file(server):
 def test_the_example_workflows_fit_the_servers_nodes(server):
     known = json.loads(server.request("/object_info"))
     offered = json.loads(server.request("/workflow_templates"))["bitfold"]
-    assert len(offered) == 3
+    assert len(offered) == 4
     for name in offered:
         workflow = json.loads((NODE_PACK / f"example_workflows/{name}.json").read_text())
-        nodes = {node["id"]: node for node in workflow["nodes"]}
+        nodes = {node["id"]: node for node in workflow["nodes"] if node["type"] != "MarkdownNote"}
         for node in nodes.values():
             declared = known[node["type"]]["input"]
             inputs = declared["required"] | declared.get("optional", {})

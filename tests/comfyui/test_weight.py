@@ -14,6 +14,7 @@ pytest.importorskip("comfy_kitchen")
 
 from comfy_kitchen.tensor import QuantizedTensor
 
+from bitfold.integrations.comfyui import fp16
 from bitfold.integrations.comfyui.weight import LAYOUT, PackedWeight, linear
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -47,6 +48,22 @@ def test_every_bit_pattern_comes_back_from_an_odd_address(device):
     mapped = torch.frombuffer(file, dtype=torch.bfloat16, offset=1).view(256, 256)
     assert same_bits(PackedWeight.pack(mapped, torch.bfloat16).to(device), patterns)
     assert same_bits(QuantizedTensor.from_float(patterns.to(device), LAYOUT, scale="recalculate"), patterns)
+
+
+def test_fp16_that_was_any_bf16_number_comes_back_from_an_odd_address(device):
+    cast = torch.arange(-32768, 32768, dtype=torch.int16).view(torch.bfloat16).half().repeat(5).view(-1, 256)
+    cast[cast.isnan()] = 0
+    file = bytearray(b"\0" + cast.view(torch.uint8).numpy().tobytes())
+    mapped = torch.frombuffer(file, dtype=torch.float16, offset=1).view_as(cast)
+    assert same_bits(PackedWeight.pack(fp16.as_bf16(mapped), torch.float16).to(device), cast)
+
+
+@pytest.mark.parametrize("place", [0, 4096, -1])
+@pytest.mark.parametrize("other", [1.001, 257 * 2.0**-24, 65504, torch.nan])
+def test_one_other_value_keeps_an_fp16_tensor_as_it_is(place, other):
+    cast = values().half().repeat(5, 1)
+    cast.view(-1)[place] = other
+    assert fp16.as_bf16(cast) is None
 
 
 @pytest.mark.parametrize("stored", DTYPES)

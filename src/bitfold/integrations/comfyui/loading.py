@@ -1,8 +1,9 @@
 """ComfyUI's loaders, for files that are packed or are packed as they load. ComfyUI detects the architecture."""
 
+import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,26 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
-from bitfold._core import native
+from bitfold._core import heap, native
 from bitfold.checkpoint import Checkpoint, CheckpointError, resolve
 from bitfold.integrations.comfyui import patching
-from bitfold.integrations.comfyui.operations import FusedOperations, Operations, packed_layers, plain
+from bitfold.integrations.comfyui.operations import (
+    MOST_UNPACKED_BYTES,
+    FusedOperations,
+    Linear,
+    Operations,
+    packable,
+    packed_layers,
+    plain,
+)
+from bitfold.integrations.comfyui.weight import PackedWeight
 from bitfold.tensor import PackedTensor
+from bitfold.text import size
 
 METADATA = "bitfold.metadata"  # the attachment that keeps a file's metadata, from which some models are detected
+SUMMARY = "bitfold.summary"  # the attachment that tells what was saved, or why nothing was
+FROM_FP16 = "bitfold.from_fp16"  # the attachment that is true if the file was fp16
+FP16_NAMES = "bitfold_fp16"  # in a packed file's metadata, the packs that stand for fp16 tensors
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +48,22 @@ def _adopted(checkpoint: Checkpoint, name: str, stored: Tensor) -> Tensor:
         return checkpoint.adopt(name, stored.new_empty(0).set_(*place))
 
 
+def _as_fp16(value: Tensor) -> Tensor:
+    """ComfyUI chooses the type that a model computes in by its file's."""
+    if isinstance(value, PackedTensor):
+        return PackedWeight.around(value._store.blob, value._store.header, torch.float16)
+    return value.half()
+
+
 @dataclass
 class _File:
     name: str
     state: dict[str, Tensor]
     metadata: dict[str, str]
+    dtype: torch.dtype | None = field(init=False)  # of most of its weights
+
+    def __post_init__(self) -> None:
+        self.dtype = comfy.utils.weight_dtype(self.state)
 
     @classmethod
     def read(cls, path: str) -> "_File":
@@ -47,7 +72,16 @@ class _File:
             return cls(Path(path).name, state, metadata or {})
         checkpoint = resolve(Path(path))
         state = {name: _adopted(checkpoint, name, stored) for name, stored in state.items()}
-        return cls(Path(path).name, state, dict(checkpoint.metadata))
+        metadata = dict(checkpoint.metadata)
+        for name in json.loads(metadata.pop(FP16_NAMES, "[]")):
+            state[name] = _as_fp16(state[name])
+        return cls(Path(path).name, state, metadata)
+
+    @property
+    def has_packable(self) -> bool:
+        if self.dtype == torch.float16:
+            return any(packable(value) is not None for value in self.state.values())
+        return self.dtype == torch.bfloat16
 
     @property
     def quantized(self) -> bool:
@@ -57,23 +91,29 @@ class _File:
 
 
 def _reason_for_stock(files: Sequence[_File], device: torch.device) -> str | None:
+    remedy = "Only bf16 values are packed, so use the model's bf16 release."
     if quantized := [file.name for file in files if file.quantized]:
-        return f"{quantized[0]} is quantized"
-    if not any(comfy.utils.weight_dtype(file.state) == torch.bfloat16 for file in files):
-        return "the weights are not bf16"
+        return f"{quantized[0]} is quantized. {remedy}"
+    if not any(file.has_packable for file in files):
+        if any(file.dtype == torch.float16 for file in files):
+            return f"the weights are fp16, with values that bf16 cannot hold. {remedy}"
+        return f"the weights are {_type_name(files[0].dtype)}. {remedy}"
     if device.type != "cpu" and not (device.type == "cuda" and native.has_kernels(native.ordinal(device))):
-        return f"this build has no kernels for {device}, and needs an NVIDIA GPU from Ampere on"
+        return f"this build has no kernels for {device}. It needs an NVIDIA GPU from Ampere (RTX 30) on."
     return None
 
 
-def _options(files: Sequence[_File], device: torch.device, fused: bool) -> dict[str, Any]:
-    """The model options that pack `files`, or else none, with the files left as the stock loader reads them."""
+def _type_name(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _options(files: Sequence[_File], device: torch.device, fused: bool) -> tuple[dict[str, Any], str | None]:
+    """The model options that pack `files`. Or none, and why, with the files left as the stock loader reads them."""
     if not (reason := _reason_for_stock(files, device)):
-        return {"custom_operations": FusedOperations if fused else Operations}
-    log.warning("Bitfold: loading %s unpacked, as the stock loader does: %s.", _names(files), reason)
+        return {"custom_operations": FusedOperations if fused else Operations}, None
     for file in files:
         file.state = {name: plain(value) for name, value in file.state.items()}
-    return {}
+    return {}, reason
 
 
 def _names(files: Sequence[_File]) -> str:
@@ -90,15 +130,34 @@ def _unpack_strays(model: nn.Module) -> None:
             comfy.utils.set_attr_buffer(model, name, buffer.unpack())
 
 
-def _finish(patcher: ModelPatcher, files: Sequence[_File], reload: tuple[Any, ...]) -> None:
+def _summary(patcher: ModelPatcher, reason: str | None) -> str:
+    layers = [layer for layer in patcher.model.modules() if isinstance(layer, Linear)]
+    packed = [layer.weight for layer in layers if isinstance(layer.weight, PackedWeight)]
+    kept = [layer.weight for layer in layers if not isinstance(layer.weight, PackedWeight)]
+    kept = [weight for weight in kept if 2 * weight.numel() > MOST_UNPACKED_BYTES]
+    if not packed:
+        if not reason and kept and kept[0].element_size() == 1:
+            reason = f"ComfyUI holds it as {_type_name(kept[0].dtype)}. Start ComfyUI without its fp8 flag."
+        return f"Loaded unpacked: {reason or 'it has no large linear layer of bf16 values.'}"
+    saved = sum(weight.numel() * weight.element_size() - weight.nbytes for weight in packed)
+    held = patcher.model_size()
+    text = f"Packed: {size(held)} instead of {size(held + saved)}, saving {size(saved)} ({saved / (held + saved):.0%})."
+    rest = f" Left unpacked, as the values are not bf16's: {len(kept)} of {len(kept) + len(packed)} large layers."
+    return text + rest * bool(kept)
+
+
+def _finish(patcher: ModelPatcher, files: Sequence[_File], reason: str | None, reload: tuple[Any, ...]) -> None:
     _unpack_strays(patcher.model)
     patcher.cached_patcher_init = reload  # hooks under dynamic VRAM, and each further GPU, load the model again
     patcher.set_attachments(METADATA, files[0].metadata)
-    if weights := [layer.weight for _, layer in packed_layers(patcher.model)]:
+    patcher.set_attachments(FROM_FP16, files[0].dtype == torch.float16)
+    if any(packed_layers(patcher.model)):
         patching.attach(patcher)
-        saved = sum(weight.numel() * weight.element_size() - weight.nbytes for weight in weights)
-        size = patcher.model_size()
-        log.info("Bitfold: %s takes %.0f MB, not %.0f MB.", _names(files), size / 1e6, (size + saved) / 1e6)
+    patcher.set_attachments(SUMMARY, summary := _summary(patcher, reason))
+    log.log(logging.WARNING if reason else logging.INFO, "Bitfold: %s. %s", _names(files), summary)
+    for file in files:
+        file.state = {}
+    heap.trim()
 
 
 def _unknown(file: _File) -> CheckpointError:
@@ -107,11 +166,11 @@ def _unknown(file: _File) -> CheckpointError:
 
 def load_diffusion_model(path: str, fused: bool = False, disable_dynamic: bool = False) -> ModelPatcher:
     file = _File.read(path)
-    options = _options([file], comfy.model_management.get_torch_device(), fused)
+    options, reason = _options([file], comfy.model_management.get_torch_device(), fused)
     patcher = comfy.sd.load_diffusion_model_state_dict(file.state, options, file.metadata, disable_dynamic)
     if patcher is None:
         raise _unknown(file)
-    _finish(patcher, [file], (load_diffusion_model, (path, fused)))
+    _finish(patcher, [file], reason, (load_diffusion_model, (path, fused)))
     return patcher
 
 
@@ -120,7 +179,7 @@ def load_text_encoders(
 ) -> comfy.sd.CLIP:
     files = [_File.read(path) for path in paths]
     device = torch.device("cpu") if on_cpu else comfy.model_management.text_encoder_device()
-    options = _options(files, device, fused=False)  # they compute in fp32
+    options, reason = _options(files, device, fused=False)  # they compute in fp32
     if not options:
         for file in files:
             file.state, _ = comfy.utils.convert_old_quants(file.state, metadata=file.metadata)
@@ -129,7 +188,7 @@ def load_text_encoders(
     embeddings = folder_paths.get_folder_paths("embeddings")
     states = [file.state for file in files]
     clip = comfy.sd.load_text_encoder_state_dicts(states, embeddings, kind, options, disable_dynamic)
-    _finish(clip.patcher, files, (_text_encoders_patcher, (paths, kind, on_cpu)))
+    _finish(clip.patcher, files, reason, (_text_encoders_patcher, (paths, kind, on_cpu)))
     return clip
 
 
@@ -142,7 +201,7 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """The "model", "clip" and "vae" of one file, or `only` one of them. A part that the file lacks is None."""
     file = _File.read(path)
-    options = _options([file], comfy.model_management.get_torch_device(), fused)
+    options, reason = _options([file], comfy.model_management.get_torch_device(), fused)
     names = ("model", "clip", "vae")
     loaded = comfy.sd.load_state_dict_guess_config(
         file.state,
@@ -158,7 +217,7 @@ def load_checkpoint(
     parts = dict(zip(names, loaded, strict=False))
     for name, part in parts.items():
         if patcher := _patcher_of(part):
-            _finish(patcher, [file], (_checkpoint_patcher, (path, fused, name)))
+            _finish(patcher, [file], reason, (_checkpoint_patcher, (path, fused, name)))
     return parts
 
 

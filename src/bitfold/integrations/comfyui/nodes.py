@@ -2,13 +2,19 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import comfy.sd
 import folder_paths
 from comfy.cli_args import args
 
-from bitfold.integrations.comfyui import loading, saving
+from bitfold.errors import LibraryError
+from bitfold.integrations.comfyui import version
+from bitfold.text import size
+
+# The nodes are offered even then, so that the page says what is wrong and does not call them missing.
+if not (TOO_OLD := version.complaint()):
+    from bitfold.integrations.comfyui import loading, saving
 
 NO_FILE = "none"
 MORE_ENCODERS = ("clip_name2", "clip_name3", "clip_name4")
@@ -18,7 +24,16 @@ FUSED = ("BOOLEAN", {"default": False, "tooltip": FUSED_HELP})
 
 class _Node:
     CATEGORY = "Bitfold"
-    FUNCTION = "run"
+    FUNCTION = "refuse" if TOO_OLD else "run"
+    HAS_INTERMEDIATE_OUTPUT = True  # so the page is sent a node's text again when its result is cached
+
+    def refuse(self, **_: Any) -> NoReturn:
+        raise LibraryError(TOO_OLD)
+
+
+def _shown(text: str, *outputs: Any) -> dict[str, Any]:
+    """comfyui/web/status.js shows the text under the node."""
+    return {"ui": {"text": [text]}, "result": outputs}
 
 
 class LoadDiffusionModel(_Node):
@@ -29,9 +44,10 @@ class LoadDiffusionModel(_Node):
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {"required": {"unet_name": (folder_paths.get_filename_list("diffusion_models"),), "fused": FUSED}}
 
-    def run(self, unet_name: str, fused: bool) -> tuple[Any]:
+    def run(self, unet_name: str, fused: bool) -> dict[str, Any]:
         path = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
-        return (loading.load_diffusion_model(path, fused),)
+        model = loading.load_diffusion_model(path, fused)
+        return _shown(model.get_attachment(loading.SUMMARY), model)
 
 
 class LoadTextEncoders(_Node):
@@ -46,10 +62,11 @@ class LoadTextEncoders(_Node):
             "optional": {**dict.fromkeys(MORE_ENCODERS, ([NO_FILE, *files],)), "device": (["default", "cpu"],)},
         }
 
-    def run(self, clip_name: str, type: str, device: str = "default", **more: str) -> tuple[Any]:
+    def run(self, clip_name: str, type: str, device: str = "default", **more: str) -> dict[str, Any]:
         names = [clip_name, *(more.get(key, NO_FILE) for key in MORE_ENCODERS)]
         paths = [folder_paths.get_full_path_or_raise("text_encoders", name) for name in names if name != NO_FILE]
-        return (loading.load_text_encoders(paths, comfy.sd.CLIPType[type.upper()], device == "cpu"),)
+        clip = loading.load_text_encoders(paths, comfy.sd.CLIPType[type.upper()], device == "cpu")
+        return _shown(clip.patcher.get_attachment(loading.SUMMARY), clip)
 
 
 class LoadCheckpoint(_Node):
@@ -60,9 +77,12 @@ class LoadCheckpoint(_Node):
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {"required": {"ckpt_name": (folder_paths.get_filename_list("checkpoints"),), "fused": FUSED}}
 
-    def run(self, ckpt_name: str, fused: bool) -> tuple[Any, ...]:
+    def run(self, ckpt_name: str, fused: bool) -> dict[str, Any]:
         path = folder_paths.get_full_path_or_raise("checkpoints", ckpt_name)
-        return tuple(loading.load_checkpoint(path, fused).values())
+        model, clip, vae = loading.load_checkpoint(path, fused).values()
+        patchers = {"Model": model, "Text encoders": clip and clip.patcher}
+        lines = [f"{name}. {each.get_attachment(loading.SUMMARY)}" for name, each in patchers.items() if each]
+        return _shown("\n".join(lines), model, clip, vae)
 
 
 class SavePacked(_Node):
@@ -82,8 +102,9 @@ class SavePacked(_Node):
         folder, name, count, *_ = folder_paths.get_save_image_path(filename_prefix, folder_paths.get_output_directory())
         workflow = {} if args.disable_metadata else {"prompt": prompt, **(extra_pnginfo or {})}
         metadata = {key: json.dumps(value) for key, value in workflow.items()}
-        saving.save(Path(folder, f"{name}_{count:05}_.safetensors"), model, metadata=metadata, **parts)
-        return {}
+        path = Path(folder, f"{name}_{count:05}_.safetensors")
+        saving.save(path, model, metadata=metadata, **parts)
+        return _shown(f"Saved {path} ({size(path.stat().st_size)}).")
 
 
 _NODES = {
@@ -93,4 +114,5 @@ _NODES = {
     "BitfoldSavePacked": (SavePacked, "Save Packed Model (Bitfold)"),
 }
 NODE_CLASS_MAPPINGS = {name: node for name, (node, _) in _NODES.items()}
-NODE_DISPLAY_NAME_MAPPINGS = {name: title for name, (_, title) in _NODES.items()}
+_WARNING = f"Needs ComfyUI {version.OLDEST}: " if TOO_OLD else ""
+NODE_DISPLAY_NAME_MAPPINGS = {name: _WARNING + title for name, (_, title) in _NODES.items()}

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from bitfold.config import reason_to_keep
 from bitfold.errors import ArgumentError
+from bitfold.integrations.comfyui import fp16
 from bitfold.integrations.comfyui.weight import PackedWeight, linear
 from bitfold.tensor import PackedTensor, standalone
 
@@ -32,11 +33,24 @@ PackedWeight.move_pin = _move_pin
 
 
 def plain(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, PackedWeight):
+        return tensor.dequantize()
     return tensor.unpack() if isinstance(tensor, PackedTensor) else tensor
 
 
-def _packed(value: Tensor, dtype: torch.dtype, keep_mapped: bool) -> PackedWeight | None:
-    if reason_to_keep(value.dtype, value.shape) or 2 * value.numel() <= MOST_UNPACKED_BYTES:
+def packable(value: Tensor) -> Tensor | None:
+    """The matrix in bf16, if that loses nothing and it is large enough to pack."""
+    if value.dim() != 2 or reason_to_keep(torch.bfloat16, value.shape) or 2 * value.numel() <= MOST_UNPACKED_BYTES:
+        return None
+    if isinstance(value, PackedWeight) and value.params.header:
+        return PackedTensor.from_blob(value._qdata, value.shape)
+    if value.dtype == torch.float16:
+        return fp16.as_bf16(plain(value))
+    return value if value.dtype == torch.bfloat16 else None
+
+
+def _packed(stored: Tensor, dtype: torch.dtype, keep_mapped: bool) -> PackedWeight | None:
+    if (value := packable(stored)) is None:
         return None
     if isinstance(value, PackedTensor):
         store = standalone(value)._store
@@ -67,7 +81,7 @@ class Linear(comfy.ops.manual_cast.Linear):
                     comfy.utils.set_attr_param(self, name, fill(old, device="cpu"))
                 continue
             dtype = value.dtype if dynamic else old.dtype
-            packed = _packed(value, dtype, keep_mapped) if value.dim() == 2 and old.dtype.itemsize > 1 else None
+            packed = _packed(value, dtype, keep_mapped) if old.dtype.itemsize > 1 else None
             values[prefix + name] = plain(value).to(dtype, copy=not keep_mapped) if packed is None else packed
         nn.Linear._load_from_state_dict(self, values, prefix, {**metadata, "assign_to_params_buffers": True}, *results)
 

@@ -1,5 +1,6 @@
 """Writing a model, with its patches, as one packed file."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
 from bitfold.checkpoint import CheckpointError, save_file
-from bitfold.integrations.comfyui.loading import METADATA
+from bitfold.integrations.comfyui.loading import FP16_NAMES, FROM_FP16, METADATA
 from bitfold.integrations.comfyui.patching import packed_state
 from bitfold.integrations.comfyui.weight import PackedWeight
 from bitfold.tensor import PackedTensor
@@ -54,4 +55,7 @@ def save(path: Path, model: ModelPatcher, clip: Any = None, vae: Any = None, met
     tensors = ((name, _for_file(value)) for name, value in (state | _sampling_markers(model)).items())
     source = model.get_attachment(METADATA) or {}
     kept = {key: text for key, text in source.items() if key not in ("prompt", "workflow")}
+    if model.get_attachment(FROM_FP16):
+        names = [name for name, value in state.items() if _holds_pack(value) and value.dtype == torch.float16]
+        kept[FP16_NAMES] = json.dumps(names)
     save_file(path, tensors, kept | (metadata or {}))
