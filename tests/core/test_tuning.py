@@ -29,6 +29,7 @@ SAVED = tuning.Tuning(
 
 def start_afresh():
     tuning.in_use.cache_clear()
+    planning._saved.cache_clear()
     planning._plan.cache_clear()
 
 

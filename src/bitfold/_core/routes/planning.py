@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import cache, lru_cache
+from typing import Any
 
 from torch import Tensor
 
@@ -49,15 +49,20 @@ def _steering(fields: tuple[int, ...], asked: str | None) -> abi.Options:
     return abi.Options(fields[0] or route_number(asked or "auto"), *fields[1:])
 
 
+@cache
+def _saved(device: int) -> tuning.Tuning | None:
+    return tuning.in_use(tuning.identity(abi.get_device_info(device)))
+
+
 def tuned(matrix: abi.Matrix, tokens: int, options: abi.Options) -> abi.Options:
     """`options`, steered to the route that `bitfold tune` found faster on the matrix's GPU, if they leave it open."""
     is_open = options.route == abi.ROUTE_AUTO and options.flags & abi.ALLOW_UNPACK
     is_timed = tokens > thresholds.MOST_UNTUNED_TOKENS and matrix.rows * matrix.cols >= thresholds.FEWEST_TUNED_WEIGHTS
     if not (is_open and is_timed) or matrix.layout == abi.LAYOUT_PLAIN:
         return options
-    info = abi.get_device_info(matrix.device)
-    if not (saved := tuning.in_use(tuning.identity(info))):
+    if not (saved := _saved(matrix.device)):
         return options
+    info = abi.get_device_info(matrix.device)
     # Ordinary weights were timed. The planner knows how much slower unusual ones decode.
     ordinary = abi.Matrix(None, 0, matrix.rows, matrix.cols, matrix.device, matrix.layout, 0, matrix.max_side)
     this, usual = (abi.predict_product(info, each, tokens, tuning.fused_route(info))[0] for each in (matrix, ordinary))
@@ -70,36 +75,31 @@ def tuned(matrix: abi.Matrix, tokens: int, options: abi.Options) -> abi.Options:
     return steered
 
 
-class _Question(NamedTuple):
-    """All that a plan depends on."""
-
-    header: tuple[int, ...]
-    size: int
-    device: int
-    tokens: int
-    fields: tuple[int, ...]
-    asked: str | None
-
-    def matrix(self) -> abi.Matrix:
-        rows, cols, layout, flags, max_side = self.header
-        return abi.Matrix(None, self.size, rows, cols, self.device, layout, flags, max_side)
-
-
-@lru_cache(maxsize=8192)
-def _plan(*facts: Any) -> tuple[abi.Plan, abi.Options]:
-    question = _Question(*facts)
-    matrix, on_host = question.matrix(), question.device == abi.HOST
-    has_routes = not on_host and matrix.layout != abi.LAYOUT_PLAIN
-    options = _steering(question.fields, question.asked) if has_routes else abi.Options(0, question.fields[1])
+@lru_cache(maxsize=64)
+def _options(on_host: bool, layout: int, fields: tuple[int, ...], asked: str | None) -> abi.Options:
+    options = _steering(fields, asked) if not on_host and layout != abi.LAYOUT_PLAIN else abi.Options(0, fields[1])
     options.flags |= 0 if on_host else abi.ALLOW_UNPACK
-    options = tuned(matrix, question.tokens, options)
-    return abi.plan_product(matrix, question.tokens, options), options
+    return options
 
 
+# A busy engine seldom repeats a number of tokens, so a miss must be cheap too.
 @lru_cache(maxsize=8192)
-def _epilogue_plan(epilogue: int, *facts: Any) -> tuple[abi.Plan, abi.Options]:
-    question, (_, options) = _Question(*facts), _plan(*facts)
-    return abi.plan_epilogue(question.matrix(), question.tokens, epilogue, options), options
+def _plan(
+    header: tuple[int, ...],
+    size: int,
+    device: int,
+    tokens: int,
+    fields: tuple[int, ...],
+    asked: str | None,
+    epilogue: int = 0,
+) -> tuple[abi.Plan, abi.Options]:
+    rows, cols, layout, flags, max_side = header
+    matrix = abi.Matrix(None, size, rows, cols, device, layout, flags, max_side)
+    options = tuned(matrix, tokens, _options(device == abi.HOST, layout, fields, asked))
+    chosen = (
+        abi.plan_epilogue(matrix, tokens, epilogue, options) if epilogue else abi.plan_product(matrix, tokens, options)
+    )
+    return chosen, options
 
 
 def _facts(blob: Tensor, header: Sequence[int], tokens: int) -> tuple[Any, ...]:
@@ -113,7 +113,7 @@ def plan(blob: Tensor, header: Sequence[int], tokens: int) -> tuple[abi.Plan, ab
 
 def epilogue_plan(blob: Tensor, header: Sequence[int], tokens: int, epilogue: int) -> tuple[abi.Plan, abi.Options]:
     """The same with an epilogue. There is no route where a kernel of its own serves better."""
-    return _epilogue_plan(epilogue, *_facts(blob, header, tokens))
+    return _plan(*_facts(blob, header, tokens), epilogue)
 
 
 def grouped_options() -> abi.Options:
