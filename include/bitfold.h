@@ -25,7 +25,7 @@ extern "C" {
 #endif
 
 /* Rises when functions are added. Nothing is removed or changed. */
-#define BITFOLD_API_VERSION 2
+#define BITFOLD_API_VERSION 3
 /* The newest version of docs/internals/format.md that this library reads, and the one that it writes. */
 #define BITFOLD_FORMAT_VERSION 1
 

@@ -27,6 +27,11 @@ void check_pointer(const char* name, const void* pointer, u64 alignment) {
   if (address(pointer) % alignment) refuse(name + (" must start at a multiple of " + to_string(alignment) + " bytes"));
 }
 
+void check_heads(int heads, int head_size) {
+  require(heads > 0 && heads <= 4096, "there must be 1 to 4096 heads");
+  require(head_size == 64 || head_size == 128 || head_size == 256, "head_size must be 64, 128 or 256");
+}
+
 Rows check_rows(const char* name, const u16* data, i64 count, i64 width, i64 stride) {
   if (count <= 1 || width == 0) stride = round_up<i64>(width, 8);
   if (count == 0 || width == 0) return {data, count, width, stride};

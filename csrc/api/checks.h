@@ -43,6 +43,8 @@ void check_device(int device);
 void check_count(const char* name, i64 value);
 // Not NULL, and a multiple of `alignment`.
 void check_pointer(const char* name, const void* pointer, u64 alignment = 1);
+// The heads of an attention layer.
+void check_heads(int heads, int head_size);
 
 // Rows of bf16 in memory. `stride` counts elements.
 struct Rows {

@@ -37,4 +37,13 @@ struct GroupedProduct {
   u16* y;
 };
 
+// The queries, or the keys, that a rotary embedding turns.
+struct Heads {
+  const u16* from;
+  i64 stride;
+  u16* to;
+  const u16* norm;
+  int count;
+};
+
 }  // namespace bitfold

@@ -5,6 +5,7 @@ import re
 import pytest
 
 BITFOLD = "--quantization bitfold"
+MIB = 1 << 20
 
 
 def assert_same(run, bf16):
@@ -46,6 +47,17 @@ def assert_scores_close(ours, theirs):
     print(f"log-probabilities: mean error {mean:.4f}, largest {largest:.4f}")
     assert mean < 0.08
     assert largest < 0.4
+
+
+def assert_soaked(run, count):
+    assert run["soak"]["outcomes"] == {"complete": 0.9 * count, "cancelled": 0.1 * count}
+    assert_scores_close(run["soak"], run)
+
+    rounds = run["soak"]["memory"]
+    print(*rounds, sep="\n")
+    growth = {kind: rounds[-1][kind] - rounds[2][kind] for kind in rounds[0]}  # the first rounds fill the caches
+    assert growth["allocated"] < MIB and growth["reserved"] <= 24 * MIB and growth["host"] < 64 * MIB
+    assert run.device == "cpu" or rounds[-1]["allocated"] > 0
 
 
 def assert_small_kernels_are_ours(run):

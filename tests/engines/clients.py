@@ -1,6 +1,8 @@
 """What a user does with a running server. Each public method of `Client` is a task, and returns what tests look at."""
 
 import asyncio
+import base64
+import io
 import json
 import os
 import random
@@ -14,6 +16,7 @@ import psutil
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 TEXT = "The river rises in the hills, flows north past two old towns and a mill, and reaches the sea in a wide bay."
 SOAK_ROUNDS, SOAK_CLIENTS = 10, 64
+SHARED_START = random.Random(0).choices(range(1, 256), k=70)
 
 
 class Client:
@@ -26,6 +29,35 @@ class Client:
 
     async def streams(self, count):
         return await asyncio.gather(*(self._stream(f"Count up from {number}.", 8) for number in range(count)))
+
+    async def traffic(self, count):
+        """Two waves of mixed lengths. Some prompts share their starts, and some are one token over and over."""
+        replies = []
+        for wave in range(2):
+            prompts = [_mixed_prompt(number) for number in range(wave * count // 2, (wave + 1) * count // 2)]
+            replies += await asyncio.gather(*map(self._continue, prompts))
+        shared = (SHARED_START * 2)[:85]  # Of a hybrid model's long block, the second finds a part and copies it.
+        replies += [await self._continue(prompt) for prompt in (shared, shared + [7] * 9)]
+        replies += await asyncio.gather(*(self._continue(_mixed_prompt(number)) for number in range(count // 2)))
+        counts = {name: await self._metric(f"{name}_total") for name in ("prefix_cache_hits", "num_preemptions")}
+        async with self._http.get("/metrics") as response:
+            (tokens,) = re.findall(r'kv_cache_size_tokens="(\d+)"', await response.text())
+        return {"replies": replies, "cache_tokens": int(tokens), **counts}
+
+    async def images(self):
+        """Prompts with two images each, of which the first is cached after its first use."""
+        from PIL import Image
+
+        replies = []
+        for seed in range(4):
+            parts = []
+            for text in (TEXT[:50], TEXT[seed:30]):
+                Image.frombytes("RGB", (32, 32), random.Random(text).randbytes(3072)).save(file := io.BytesIO(), "png")
+                address = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+                parts += [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": address}}]
+            chat = await self._chat(None, [{"role": "user", "content": parts}], max_tokens=16, logprobs=True)
+            replies.append({"tokens": [[item.token, item.logprob] for item in chat.choices[0].logprobs.content]})
+        return {"replies": replies}
 
     async def adapters(self, second):
         """The server started with the adapter "first". This adds another, and uses both alone and together."""
@@ -82,7 +114,7 @@ class Client:
     async def _complete_or_cancel(self, number):
         """OpenAI's client would be the slowest part of a soak."""
         draw, cancel = random.Random(number), number % 10 == 9
-        prompt = draw.choices(range(1, 256), k=round(180 ** draw.random()))  # SGLang takes [0] for empty
+        prompt = _mixed_prompt(number)
         length = 64 if cancel else draw.randint(1, 32)
         body = {"model": self._model, "prompt": prompt, "max_tokens": length, "temperature": 0, "ignore_eos": True}
         async with self._http.post("/v1/completions", json=body | {"stream": cancel}) as response:
@@ -92,6 +124,13 @@ class Client:
                 return "cancelled"
             assert response.ok, await response.text()
             return "complete" if (await response.json())["usage"]["completion_tokens"] == length else "short"
+
+    async def _continue(self, prompt):
+        settings = {"max_tokens": 32, "temperature": 0, "logprobs": 0, "extra_body": {"ignore_eos": True}}
+        found = (
+            (await self._openai.completions.create(model=self._model, prompt=prompt, **settings)).choices[0].logprobs
+        )
+        return {"tokens": list(zip(found.tokens, found.token_logprobs, strict=True))}
 
     async def _reply(self, model, length):
         (reply,) = (await self._chat(model, QUESTION, max_tokens=length, logprobs=True, top_logprobs=1)).choices
@@ -139,6 +178,12 @@ def connect(address):
     return aiohttp.ClientSession(
         address, connector=fresh, headers={"Authorization": "Bearer tests"}, timeout=aiohttp.ClientTimeout(900)
     )
+
+
+def _mixed_prompt(number):
+    draw = random.Random(-number)
+    own = draw.choices(range(1, 256), k=round(180 ** draw.random()))  # SGLang takes [0] for empty
+    return [own, (SHARED_START + own)[:180], own, own[:1] * 150][number % 4]
 
 
 def _memory():

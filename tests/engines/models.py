@@ -1,6 +1,7 @@
 """Tiny random checkpoints that the engines can serve, and adapters and drafts for them."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -109,6 +110,88 @@ def gemma(folder):
     _save(hf.Gemma4TextConfig(**SHARED | layers, **per_layer, **heads, num_kv_shared_layers=2), folder)
 
 
+def narrow_heads(folder):
+    _save(hf.LlamaConfig(**SHARED, head_dim=32), folder)
+
+
+def spread(folder, dead=0):
+    """Its keys' channels span 2^12 in scale. With `dead` channels of zeros in each value, every token spills."""
+    _save(hf.Qwen3Config(**SHARED, head_dim=128), folder)
+    tensors = _tensors(folder)
+    scales = (2.0 ** (torch.randperm(64) % 13 - 6)).repeat(2).bfloat16()  # alike in the two channels that turn together
+    for name, tensor in tensors.items():
+        if name.endswith(("k_norm.weight", "q_norm.weight")):
+            tensor.copy_(scales if "k_norm" in name else 1 / scales)
+    _write(folder, _with_dead_values(tensors, 128, dead))
+
+
+def sliding(folder):
+    """Gemma 3, with heads of 256 and a window that prompts outgrow."""
+    _save(_gemma3(), folder)
+
+
+def capped(folder):
+    _save(
+        hf.Gemma2Config(
+            **SHARED, head_dim=128, sliding_window=40, attn_logit_softcapping=1.0, query_pre_attn_scalar=32
+        ),
+        folder,
+    )
+
+
+def sinks(folder):
+    _save(hf.GraniteSWAConfig(**SHARED, layer_types=["sliding_attention", "full_attention"], sliding_window=40), folder)
+    tensors = _tensors(folder)
+    _write(folder, tensors | {name: torch.arange(4.0).bfloat16() + 2 for name in tensors if name.endswith("sinks")})
+
+
+def qwen3_5(folder):
+    """One gated DeltaNet layer, and one of attention in which every token spills."""
+    heads = {"head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    _save(hf.Qwen3_5TextConfig(**SHARED, **heads, layer_types=["linear_attention", "full_attention"]), folder)
+    _write(folder, _with_dead_values(_tensors(folder), 256, 40))
+
+
+def sighted(folder):
+    """Gemma 3 with a vision tower. An image's 16 tokens see one another."""
+    vision = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    ids = {f"{name}_index": 257 + number for number, name in enumerate(marks)}
+    config = hf.Gemma3Config(
+        text_config=_gemma3(vocab_size=264),
+        vision_config=vision | {"image_size": 32, "patch_size": 8, "vision_use_head": False},
+        mm_tokens_per_image=16,
+        **ids,
+    )
+    torch.manual_seed(0)
+    model = hf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.1)
+    model.save_pretrained(folder)
+    tower = re.compile(r"vision_tower\.(vision_model\.)?")  # as Gemma 3 is published
+    _write(folder, {tower.sub("vision_tower.vision_model.", name): each for name, each in _tensors(folder).items()})
+    tokenizer = _tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": list(marks.values())})
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
+    tokenizer = type(tokenizer)(
+        tokenizer_object=tokenizer.backend_tokenizer, eos_token="<end>", extra_special_tokens=marks
+    )
+    parts = "{% for p in messages[0].content %}{{ p.text if p.type == 'text' else '<start_of_image>' }}{% endfor %}"
+    images = hf.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    hf.Gemma3Processor(images, tokenizer, chat_template=parts, image_seq_length=16).save_pretrained(folder)
+
+
+def _gemma3(**more):
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 40}
+    return hf.Gemma3TextConfig(**SHARED | more, **layers, head_dim=256)
+
+
+def _with_dead_values(tensors, head_size, count):
+    for name, tensor in tensors.items():
+        if name.endswith("v_proj.weight"):
+            tensor.view(-1, head_size, WIDTH)[:, :count] = 0
+    return tensors
+
+
 def guessable(folder, kind=hf.LlamaConfig, layers=2):
     """A target whose next token depends mostly on the last, so that a simple draft is often right, but not always."""
     _save(kind(**SHARED | {"num_hidden_layers": layers}), folder)
@@ -207,10 +290,13 @@ def _save(config, folder):
         if name.endswith("bias"):
             parameter.data.normal_(std=0.2)
     model.save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+
+
+def _tokenizer():
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(alphabet)}, []))
     # Not decoded as bytes, half of which would come back as the same replacement character.
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.Fuse()
     template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
-    wrapped = hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=template)
-    wrapped.save_pretrained(folder)
+    return hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=template)

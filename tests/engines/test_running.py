@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from engines.checks import BITFOLD, assert_close, assert_scores_close, need_gpu
+from engines.checks import BITFOLD, assert_close, assert_soaked, need_gpu
 
 REFUSAL = "cannot replace the weights of a running server"
 MIB = 1 << 20
@@ -90,11 +90,4 @@ def test_sglang_compiles_its_decode_step_on_request(engine, tiny):
 def test_soak(engine, tiny):
     count = 10_000 if engine.device == "cuda" else 300
     run = engine.serve(tiny("moe"), BITFOLD, ("soak", count), mode=engine.usual_mode, PROBE_MEMORY="1")
-    assert run["soak"]["outcomes"] == {"complete": 0.9 * count, "cancelled": 0.1 * count}
-    assert_scores_close(run["soak"], run)
-
-    rounds = run["soak"]["memory"]
-    print(*rounds, sep="\n")
-    growth = {kind: rounds[-1][kind] - rounds[2][kind] for kind in rounds[0]}  # the first rounds fill the caches
-    assert growth["allocated"] < MIB and growth["reserved"] <= 24 * MIB and growth["host"] < 64 * MIB
-    assert engine.device == "cpu" or rounds[-1]["allocated"] > 0
+    assert_soaked(run, count)

@@ -207,7 +207,7 @@ def test_running_out_of_memory_is_a_clear_error_that_loses_nothing():
 @pytest.mark.slow
 @pytest.mark.hub
 @torch.no_grad()
-def test_real_text_takes_at_most_12_3_bits_a_value():
+def test_real_text_takes_only_its_pages_and_tails():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     text = pydoc_data.topics.topics["execmodel"] + pydoc_data.topics.topics["exceptions"]
@@ -216,4 +216,4 @@ def test_real_text_takes_at_most_12_3_bits_a_value():
     model(ids, past_key_values=cache, logits_to_keep=1)
     bits = 8 * cache.nbytes / (2048 * 30 * 2 * 3 * 64)
     print(f"{bits:.3f} bits a value")
-    assert cache.get_seq_length() == 2048 and 12 < bits <= 12.3
+    assert cache.get_seq_length() == 2048 and 12.5 < bits <= 12.5 + 0.125 + 0.02  # heads of 64; the tails; the rest

@@ -60,6 +60,13 @@ def steps():
         abi.kv_append(cache, states, states, 16, CONTEXT)
         abi.kv_read(cache, 0, 16, E, F, CONTEXT)
         abi.kv_attend(cache, abi.Attention(E, 4 * size, None, 0, 4, 0, 1.0), E + 65536, CONTEXT)
+        pool = abi.KvPool(A, C, D, None, 512, 1 << 15, 4096, 2, size, layout, GPU)
+        abi.kv_write(pool, B, 16, states, states, CONTEXT)
+        abi.kv_gather(pool, B, 16, E, F, CONTEXT)
+        for queries in (1, 8):
+            batch = abi.KvBatch(B, B + 4096, B + 8192, None, 512, 1, 512, queries)
+            abi.kv_attend_batch(pool, batch, abi.Attention(E, 4 * size, None, 0, 4, 0, 1.0), E + 65536, CONTEXT)
+        abi.rotate_at(A, 4096, B, 4096, 3, abi.Rotary(C, D, None, None, 9, 4, 2, size), E, F, GPU, CONTEXT)
         abi.rotate(A, 6 * size, 3, abi.Rotation(B, C, None, None, 4, 2, size), GPU, CONTEXT)
     for cols in (512, 32768):
         abi.sum_norm(A, B, C, 1e-5, 3, cols, B, D, GPU, CONTEXT)

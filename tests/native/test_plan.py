@@ -89,6 +89,13 @@ def test_short_matrices_still_fill_a_gpu_with_fast_memory(shape):
         assert plan(device, shape, tokens).blocks >= device.multiprocessors * 0.6
 
 
+def test_attentions_runs_cover_every_page(tmp_path):
+    source = ROOT / "tests/native/attention_schedule_test.cpp"
+    includes = [f"-I{ROOT / 'csrc'}", f"-I{ROOT / 'include'}"]
+    subprocess.run(["c++", "-std=c++17", "-O1", *includes, source, "-o", tmp_path / "walk"], check=True)
+    assert subprocess.check_output([tmp_path / "walk"], text=True).startswith("0 wrong")
+
+
 def test_schedules_cover_every_token_and_weight(tmp_path):
     sources = [ROOT / "tests/native/schedule_test.cpp", *(ROOT / "csrc/plan").glob("*.cpp")]
     includes = [f"-I{ROOT / 'csrc'}", f"-I{ROOT / 'include'}"]

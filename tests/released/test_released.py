@@ -160,7 +160,7 @@ def test_a_program_built_on_the_released_header_runs(tmp_path):
 
 
 @pytest.mark.parametrize("header", ["bitfold.h", "bitfold_decoding.h"])
-def test_released_declarations_are_unchanged(header):
+def test_released_declarations_are_unchanged_or_have_an_upgrade_step(header):
     def declarations(folder):
         text = re.sub(r"/\*.*?\*/", "", (folder / "include" / header).read_text(), flags=re.DOTALL)
         found = re.findall(
@@ -168,4 +168,6 @@ def test_released_declarations_are_unchanged(header):
         )
         return {" ".join(declaration.split()) for declaration in found}
 
-    assert declarations(LAST) and declarations(LAST) <= declarations(ROOT)
+    gone = [re.search(r"(\w+)\(|$", each)[1] for each in declarations(LAST) - declarations(ROOT)]
+    assert declarations(LAST) and gone == ["bitfold_kv_spill_map"] * (header == "bitfold_decoding.h")
+    assert all(f"`{name}`" in (ROOT / "CHANGELOG.md").read_text() for name in gone)

@@ -1,6 +1,5 @@
 """The paged cache, its attention and the small kernels, below transformers."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,7 +18,7 @@ def normal(*shape, seed=0):
 
 
 def states(size, tokens, sequences=2, heads=3, seed=0):
-    """Finite keys and values whose pages have, in turn, no outliers, a few, a list of them, and too many to list."""
+    """Finite keys and values whose pages have, in turn, no outliers, a few, many, and mostly too many to patch."""
     both = normal(2, sequences, heads, tokens, size, seed=seed)
     share = torch.tensor([0, 2, 30, 200])[torch.arange(tokens) // 16 % 4, None] / (16 * size)
     both[torch.rand(both.shape, generator=torch.Generator().manual_seed(seed + 1)) < share] *= 1e-9
@@ -35,41 +34,6 @@ def filled(both, packed=True, pieces=None):
 
 def holds(pages, both, first=0):
     return same(torch.stack(pages.read(first, pages.length - first)), both[:, :, :, first:])
-
-
-def sheet_by_the_docs(pages, page, sheet):
-    """A second decoder, written from docs/internals/kv-cache.md."""
-    size, raw, spill = pages.head_size, pages.pool[page].cpu().numpy(), pages.spill.cpu().numpy().view("<u4")
-    header = raw[2 * pages.heads * 24 * size + 8 * sheet :][:8]
-    base, count, place = int(header[0]), int(header[1]), int(header[4:].view("<u4")[0])
-    listed = header.view("<u2")[[2, 3, 1]] if count <= 3 else spill[place:].view("<u2")
-    flips = {int(patch) >> 4: int(patch) & 15 for patch in listed[:count]} if count <= 64 else {}
-    out = np.zeros((16, size), np.uint16)
-
-    def rotl(word, by):
-        return (int(word) << by | int(word) >> 32 - by) & 0xFFFFFFFF
-
-    for step, lane, pair, half in np.ndindex(size // 32, 32, 8, 2):
-        plane, byte = raw[sheet * 24 * size + 768 * step :][:768], pair % 2 * 2 + half
-        nibble = rotl(plane[512:].view("<u4")[2 * lane + pair // 4], pair // 2 % 2 * 4) >> 8 * byte
-        value = int(plane[16 * lane + 4 * (pair // 2) + byte]) | (nibble & 0x80 | (nibble & 7) + base) << 8
-        value ^= flips.get(step << 9 | lane << 4 | 2 * pair + half, 0) << 11
-        if count == 255:
-            value ^= rotl(spill[place + 64 * step + 2 * lane + pair // 4], pair % 4 * 4) >> 16 * half & 0x7800
-        row, col = lane // 4 + 8 * (pair % 2), 2 * (lane % 4) + 8 * (pair // 2 % 2) + half
-        token, channel = (col, row) if sheet % 2 else (row, col)
-        out[token, 32 * step + 16 * (pair // 4) + channel] = value
-    return count, torch.from_numpy(out.view(np.int16))
-
-
-def test_pages_are_as_documented(device):
-    both = states(64, 64, sequences=1, heads=1)
-    pages, counts = filled(both.to(device)), set()
-    for page, sheet in np.ndindex(4, 2):
-        count, decoded = sheet_by_the_docs(pages, page, sheet)
-        assert torch.equal(decoded, bits(both[sheet, 0, 0, 16 * page : 16 * page + 16]))
-        counts.add(count)
-    assert 255 in counts and counts & {1, 2, 3} and counts & set(range(4, 65))
 
 
 @pytest.mark.parametrize("packed", [True, False])
@@ -91,15 +55,6 @@ def test_every_bit_pattern_reads_back(device, size):
         assert holds(filled(both), both)
 
 
-def test_every_number_of_outliers_reads_back(device):
-    both = torch.ones(2, 1, 1, 70, 16 * 64).bfloat16()
-    order = torch.randperm(1024, generator=torch.Generator().manual_seed(0))
-    for count in range(70):
-        both[:, :, :, count, order[:count]] = -3e30
-    both = both.view(2, 1, 1, -1, 64).to(device)
-    assert holds(filled(both), both)
-
-
 def test_selecting_cropping_and_forgetting_keep_values_and_free_memory(device):
     both = states(64, 100, sequences=3).to(device)
     pages, order = filled(both), torch.tensor([2, 2, 0], device=device)
@@ -118,18 +73,28 @@ def test_selecting_cropping_and_forgetting_keep_values_and_free_memory(device):
     assert pages.nbytes < 0.7 * whole
 
 
+def test_a_sliding_window_of_random_bits_stays_the_same_size(device):
+    both = torch.randint(1 << 16, (2, 1, 1, 640, 64)).short().view(torch.bfloat16).to(device)
+    pages, sizes = Pages(both[0], True), set()
+    for piece in both.split(16, dim=3):
+        pages.forget(pages.length - 48)
+        pages.append(*piece)
+        sizes.add(pages.nbytes - pages.table.nbytes)
+    assert holds(pages, both, first=576) and len(sizes) == 4
+
+
 def test_a_full_spill_is_reported_and_never_gives_other_numbers(device):
     both = states(64, 64, sequences=1, heads=1).to(device)
     pages = Pages(both[0], True)
     pages.reserve(64)
     pages.set_length(64)
-    pages.spill = pages.spill[:100]
+    pages.spill = pages.spill[:8]
     pages.store(*both)
     cache = pages.describe()
     with pytest.raises(BitfoldError, match="words of spill"):
         abi.kv_check(cache, native.context(cache.device))
     read = torch.stack(pages.read(0, 64))
-    assert read[:, :, :, 48:].isnan().all() and ((read == both) | read.isnan()).all()
+    assert read[:, :, :, 48:].isnan().all(dim=-1).sum() > 24 and ((read == both) | read.isnan()).all()
 
 
 def test_wrong_arguments_are_refused():

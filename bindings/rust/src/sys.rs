@@ -3,7 +3,7 @@ use std::ffi::{c_char, c_void};
 
 pub type bitfold_status = i32;
 
-pub const BITFOLD_API_VERSION: i32 = 2;
+pub const BITFOLD_API_VERSION: i32 = 3;
 pub const BITFOLD_FORMAT_VERSION: i32 = 1;
 pub const BITFOLD_OK: bitfold_status = 0;
 pub const BITFOLD_BAD_ARGUMENT: bitfold_status = 1;
@@ -109,6 +109,36 @@ pub struct bitfold_device_info {
 
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
+pub struct bitfold_kv_pool {
+    pub pages: *mut c_void,
+    pub spill: *mut u32,
+    pub spill_used: *mut u64,
+    pub backstop: *mut u32,
+    pub page_count: i64,
+    pub page_stride: i64,
+    pub spill_words: i64,
+    pub heads: i32,
+    pub head_size: i32,
+    pub layout: i32,
+    pub device: i32,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct bitfold_kv_batch {
+    pub table: *const i32,
+    pub lengths: *const i32,
+    pub query_starts: *const i32,
+    pub sinks: *const u16,
+    pub table_stride: i64,
+    pub sequences: i32,
+    pub table_width: i32,
+    pub most_queries: i32,
+    pub soft_cap: f32,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub struct bitfold_kv_cache {
     pub pages: *mut c_void,
     pub tails: *mut c_void,
@@ -146,6 +176,20 @@ pub struct bitfold_attention {
     pub window: i32,
     pub scale: f32,
     pub reserved: i32,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct bitfold_rotary {
+    pub positions: *const i64,
+    pub table: *const u16,
+    pub query_norm: *const u16,
+    pub key_norm: *const u16,
+    pub table_rows: i64,
+    pub query_heads: i32,
+    pub key_heads: i32,
+    pub head_size: i32,
+    pub epsilon: f32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -323,12 +367,34 @@ extern "C" {
         bytes: *mut u64,
         spill_words: *mut u64,
     ) -> bitfold_status;
-    pub fn bitfold_kv_spill_map(
-        heads: i32,
-        head_size: i32,
-        kinds: *mut i64,
-        places: *mut i64,
-        words: *mut i64,
+    pub fn bitfold_kv_write(
+        pool: *const bitfold_kv_pool,
+        slots: *const i64,
+        count: i64,
+        keys: *const bitfold_kv_states,
+        values: *const bitfold_kv_states,
+        context: *const bitfold_context,
+    ) -> bitfold_status;
+    pub fn bitfold_kv_gather(
+        pool: *const bitfold_kv_pool,
+        slots: *const i64,
+        count: i64,
+        keys: *mut u16,
+        values: *mut u16,
+        context: *const bitfold_context,
+    ) -> bitfold_status;
+    pub fn bitfold_kv_attend_batch_workspace(
+        pool: *const bitfold_kv_pool,
+        batch: *const bitfold_kv_batch,
+        attention: *const bitfold_attention,
+        bytes: *mut u64,
+    ) -> bitfold_status;
+    pub fn bitfold_kv_attend_batch(
+        pool: *const bitfold_kv_pool,
+        batch: *const bitfold_kv_batch,
+        attention: *const bitfold_attention,
+        out: *mut u16,
+        context: *const bitfold_context,
     ) -> bitfold_status;
     pub fn bitfold_kv_append(
         cache: *const bitfold_kv_cache,
@@ -385,6 +451,18 @@ extern "C" {
         x_stride: i64,
         rows: i64,
         rotation: *const bitfold_rotation,
+        device: i32,
+        context: *const bitfold_context,
+    ) -> bitfold_status;
+    pub fn bitfold_rotate_at(
+        queries: *const u16,
+        query_stride: i64,
+        keys: *const u16,
+        key_stride: i64,
+        rows: i64,
+        rotary: *const bitfold_rotary,
+        turned_queries: *mut u16,
+        turned_keys: *mut u16,
         device: i32,
         context: *const bitfold_context,
     ) -> bitfold_status;

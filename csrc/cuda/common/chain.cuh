@@ -1,7 +1,7 @@
 // How the kernels of a decode step follow one another.
 #pragma once
 
-#include <type_traits>
+#include <utility>
 
 #include "cuda/backend.h"
 #include "cuda/common/ptx.cuh"
@@ -22,12 +22,10 @@ void launch_chained(Kernel kernel, int device, Launch how, const Arguments&... a
   launch(kernel, how, arguments...);
 }
 
-// Calls `body` with the steps in a head, as a constant.
+// Calls `body` with the size of a head, as a constant.
 template <class Body>
-void with_steps(int head_size, Body&& body) {
-  if (head_size == 64) return body(std::integral_constant<int, 2>());
-  if (head_size == 128) return body(std::integral_constant<int, 4>());
-  body(std::integral_constant<int, 8>());
+void with_head_size(int head_size, Body&& body) {
+  with_value(std::integer_sequence<int, 64, 128, 256>(), head_size, body);
 }
 
 template <class T>

@@ -95,6 +95,11 @@ __device__ __forceinline__ void store_shared_x4(u32 at, uint4 v) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(at), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 
+// Atomically.
+__device__ __forceinline__ void xor_shared(u32 at, u32 value) {
+  asm volatile("red.shared.xor.b32 [%0], %1;" ::"r"(at), "r"(value) : "memory");
+}
+
 // ---- Global memory ----
 
 // Eight bf16 values from `col` on, with zeros from `end` on.

@@ -1,8 +1,8 @@
-// A warp's reader of one sheet of the KV cache: all of it is loaded into registers at once, then decoded step by step.
+// A warp's reader of one head of one KV page. A side is loaded into registers at once, then decoded step by step.
 #pragma once
 
 #include "cuda/common/ptx.cuh"
-#include "format/page.h"
+#include "format/pool.h"
 
 namespace bitfold::cuda {
 
@@ -13,96 +13,158 @@ __device__ __forceinline__ void load_once(u32 (&v)[4], const u8* from) {
                : "l"(from));
 }
 
-__device__ __forceinline__ void load_once(u32 (&v)[2], const u8* from) {
-  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(v[0]), "=r"(v[1]) : "l"(from));
+__device__ __forceinline__ void load_once(u64& v, const u8* from) {
+  asm volatile("ld.global.L1::no_allocate.u64 %0, [%1];" : "=l"(v) : "l"(from));
 }
 
-template <int kSteps>
-class PlainSheet {
+// The bytes of a head's two sides, in registers.
+template <int kSize, bool kPacked>
+class HeadBytes {
  public:
-  __device__ __forceinline__ explicit PlainSheet(const void* sheet) {
+  static constexpr int kSteps = kSize / kv::kStepChannels;
+
+  __device__ __forceinline__ HeadBytes(const u8* page, int head) : bytes_(page + head * shape().head_bytes()) {}
+
+  __device__ __forceinline__ void load(int side) {
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps; i++)
-      load_once(words_[i], static_cast<const u8*>(sheet) + lane_index() * 16 + i * 512);
+    for (int step = 0; step < kSteps; step++) {
+      const int offset = step / shape().steps() * shape().sheet_bytes() +
+                         (side * shape().steps() + step % shape().steps()) * shape().step_bytes();
+#pragma unroll
+      for (int i = 0; i < kVectors; i++)
+        load_once(words_[side][step][i], bytes_ + lane_index() * 16 + (offset + i * kv::kVectorBytes));
+    }
   }
-  __device__ __forceinline__ PlainSheet(const kv::Cache& cache, int id, int number)
-      : PlainSheet(cache.sheet(id, number)) {}
 
-  __device__ __forceinline__ void fetch_patches(const kv::Cache&) {}
+ protected:
+  static constexpr int kVectors = kPacked ? 3 : 4;
+  __host__ __device__ static constexpr kv::Shape shape() { return {kSize, kPacked}; }
 
-  __device__ __forceinline__ void decode(const kv::Cache&, int step, u32 (&pairs)[kPairs]) {
+  const u8* bytes_;
+  u32 words_[2][kSteps][kVectors][4];
+};
+
+template <int kSize>
+class PlainHead : public HeadBytes<kSize, false> {
+ public:
+  __device__ __forceinline__ PlainHead(const u8* page, int head, u32) : HeadBytes<kSize, false>(page, head) {}
+
+  __device__ __forceinline__ void prepare(const kv::Pool&, int, int, u32 seen) { seen_ = seen; }
+
+  __device__ __forceinline__ void decode(int side, int step, kv::Octet (&octets)[kv::kLaneOctets]) {
 #pragma unroll
-    for (int p = 0; p < kPairs; p++) pairs[p] = words_[2 * step + p / 4][p % 4];
+    for (int i = 0; i < kv::kLaneOctets; i++) {
+      // A weight of zero is not enough for tokens unseen: their slots may hold NaNs.
+      const bool kept = side == kv::kKeys || seen_ >> kv::token_at(side, lane_index(), i) & 1;
+#pragma unroll
+      for (int p = 0; p < 4; p++) octets[i].pairs[p] = kept ? this->words_[side][step][i][p] : 0;
+    }
+  }
+
+  __device__ __forceinline__ void finish() {}
+
+ private:
+  u32 seen_;
+};
+
+// Patches and spilled records are scattered into shared memory, laid out like the nibbles, and every octet takes its
+// corrections from there. So a page costs about the same however many outliers it has.
+template <int kSize>
+class PackedHead : public HeadBytes<kSize, true> {
+  using Bytes = HeadBytes<kSize, true>;
+  using Bytes::shape;
+  static constexpr int kSheets = shape().sheets(), kSheetSteps = shape().steps();
+
+ public:
+  static constexpr int kScratchBytes = 2 * Bytes::kSteps * kv::kVectorBytes;
+
+  // `scratch` is the warp's own. It holds zeros, and does again after `finish`.
+  __device__ __forceinline__ PackedHead(const u8* page, int head, u32 scratch) : Bytes(page, head), scratch_(scratch) {
+#pragma unroll
+    for (int sheet = 0; sheet < kSheets; sheet++) {
+      const int offset = sheet * shape().sheet_bytes() + shape().headers();
+      load_once(headers_[sheet].bits, this->bytes_ + lane_index() % kv::kPageTokens * 8 + offset);
+    }
+  }
+
+  __device__ __forceinline__ static void clear(u32 scratch) {
+#pragma unroll
+    for (int at = 0; at < kScratchBytes; at += kv::kVectorBytes) store_shared_x4(scratch + lane_index() * 16 + at, {});
+  }
+
+  // A token that is not seen gets a header of zeros. Its values are then tiny, whatever its slot holds, and never NaN.
+  __device__ __forceinline__ void prepare(const kv::Pool& pool, int id, int head, u32 seen) {
+#pragma unroll
+    for (int sheet = 0; sheet < kSheets; sheet++) {
+      const kv::TokenHeader header{seen >> lane_index() % kv::kPageTokens & 1 ? headers_[sheet].bits : 0};
+      bases_[sheet] = header.bases();
+      if (__any_sync(kWholeWarp, header.bits != header.bases())) scatter(pool, id, head, sheet, header);
+    }
+  }
+
+  // Steps of a side must come in order.
+  __device__ __forceinline__ void decode(int side, int step, kv::Octet (&octets)[kv::kLaneOctets]) {
+    const int sheet = step / kSheetSteps;
+    const uint4 read = load_shared_x4(vector_at(sheet, side * kSheetSteps + step % kSheetSteps) + lane_index() * 16);
+    const u32 corrections[] = {read.x, read.y, read.z, read.w};
+    const auto& words = this->words_[side][step];
+#pragma unroll
+    for (int i = 0; i < kv::kLaneOctets; i++) {
+      if (side == kv::kKeys && i >= 2) {
+        spread_[i] = spread_[i - 2];  // the same two tokens
+      } else if (step % kSheetSteps == 0) {
+        const u32 both = __shfl_sync(kWholeWarp, bases_[sheet], kv::token_at(side, lane_index(), i));
+        spread_[i] = side == kv::kKeys ? pick_bytes<0x0000>(both, 0) : pick_bytes<0x1111>(both, 0);
+      }
+      const u32* low = words[i / 2] + i % 2 * 2;
+      octets[i] = kv::SplitOctet::decode(low[0], low[1], words[2][i], spread_[i], corrections[i]).joined();
+    }
+  }
+
+  __device__ __forceinline__ void finish() {
+    if (dirty_) clear(scratch_);
   }
 
  private:
-  u32 words_[2 * kSteps][4];
-};
-
-template <int kSteps>
-class PackedSheet {
- public:
-  __device__ __forceinline__ PackedSheet(const kv::Cache& cache, int id, int number)
-      : header_(*cache.header(id, number)) {
-    const u8* plane = cache.sheet(id, number);
-#pragma unroll
-    for (int step = 0; step < kSteps; step++, plane += step_bytes(BITFOLD_LAYOUT_FAST)) {
-      load_once(planes_[step].low, plane + lane_index() * 16);
-      load_once(planes_[step].nibbles, plane + kLowPlaneBytes + lane_index() * 8);
-    }
+  __device__ __forceinline__ u32 vector_at(int sheet, int step) const {
+    return scratch_ + (sheet * 2 * kSheetSteps + step) * kv::kVectorBytes;
   }
 
-  // Leaves patches 2l and 2l + 1 with lane l.
-  __device__ __forceinline__ void fetch_patches(const kv::Cache& cache) {
-    const u32 count = header_.count(), lane = lane_index();
-    patches_ = lane ? header_.front >> 16 : header_.back;
-    if (count > kv::kInlinePatches && count <= kv::kMostPatches && 2 * lane < count) {
-      patches_ = cache.spill[header_.back + lane];
-    }
+  __device__ __forceinline__ u32 word_at(int sheet, int side, int token, int octet) const {
+    const kv::Position at = kv::Position::of(shape(), side, token, octet % shape().octets());
+    return vector_at(sheet, at.step) + 16 * at.lane + 4 * at.index;
   }
 
-  // Steps must come in order.
-  __device__ __forceinline__ void decode(const kv::Cache& cache, int step, u32 (&pairs)[kPairs]) {
-    const u32 count = header_.count();
-    kv::decode_lane(planes_[step].low, planes_[step].nibbles, header_.base(), pairs);
-    if (step == 0) next_patch();
-    if (count > kv::kMostPatches) {
-      u32 corrections[2] = {};
-      if (count == kv::kDense) {
-        const u32* at = cache.spill + header_.back + step * kv::kDenseStepWords + 2 * lane_index();
-        corrections[0] = at[0];
-        corrections[1] = at[1];
-      }
+  __device__ __forceinline__ void scatter(const kv::Pool& pool, int id, int head, int sheet, kv::TokenHeader header) {
+    const u32 lane = lane_index();
+    dirty_ = true;
+    __syncwarp();
 #pragma unroll
-      for (int p = 0; p < kPairs; p++) {
-        pairs[p] = count == kv::kDense ? pairs[p] ^ kv::correction_of(corrections, p) : kv::kNanPair;
-      }
+    for (int i = 0; i < kv::kPatches / 2; i++) {
+      const kv::Patch patch = header.patch(lane / kv::kPageTokens + 2 * i);
+      if (patch.bits && !header.spilled())
+        xor_shared(word_at(sheet, patch.side(), lane % kv::kPageTokens, patch.octet()), patch.corrections());
     }
+    if (u32 spilled = __ballot_sync(kWholeWarp, header.spilled()) & 0xFFFF) {
 #pragma unroll 1
-    while (kv::patch_step(patch_) == step) {
-      const u32 flip = kv::patch_lane(patch_) == lane_index() ? kv::patch_flip(patch_) : 0;
-      const u32 chosen = 1u << kv::patch_pair(patch_);
-      next_patch();
-#pragma unroll
-      for (int p = 0; p < kPairs; p++) {
-        if (chosen & 1u << p) pairs[p] ^= flip;
+      for (; spilled; spilled &= spilled - 1) {
+        const int token = __ffs(spilled) - 1;
+        const u64 start = __shfl_sync(kWholeWarp, header.payload(), token);
+        const u32* from = pool.correction(id, head * kSheets + sheet, token, start, lane);
+        copy_word_async(word_at(sheet, lane / shape().octets(), token, lane), from,
+                        from && lane < shape().record_words());
       }
+      commit_copies();
+      wait_for_copies();
     }
+    __syncwarp();
   }
 
- private:
-  __device__ __forceinline__ void next_patch() {
-    const u32 both = __shfl_sync(kWholeWarp, patches_, taken_ / 2), count = header_.count();
-    patch_ = taken_ < count && count <= kv::kMostPatches ? both >> taken_ % 2 * 16 & 0xFFFF : ~0u;
-    taken_++;
-  }
-
-  kv::SheetHeader header_;
-  LanePlane planes_[kSteps];
-  u32 patches_, patch_, taken_ = 0;
+  u32 scratch_;
+  kv::TokenHeader headers_[kSheets];  // of token lane % 16
+  u32 bases_[kSheets];
+  u32 spread_[kv::kLaneOctets];  // each octet's base, in all four bytes
+  bool dirty_ = false;
 };
-
-template <int kSteps, bool kPacked>
-using Sheet = std::conditional_t<kPacked, PackedSheet<kSteps>, PlainSheet<kSteps>>;
 
 }  // namespace bitfold::cuda

@@ -3,7 +3,7 @@
 
 #include "cuda/common/chain.cuh"
 #include "cuda/common/eight.cuh"
-#include "cuda/step.h"
+#include "cuda/layer_ops/layer_ops.h"
 
 namespace bitfold::cuda {
 namespace {
@@ -78,6 +78,42 @@ __global__ void __launch_bounds__(kSmallBlock) rotate_heads(u16* x, i64 x_stride
   }
 }
 
+// A thread has eight channels of a head's first half, and the eight that they turn with.
+__global__ void __launch_bounds__(kSmallBlock) rotate_by_position(Heads queries, Heads keys, bitfold_rotary rotary) {
+  const int lanes = rotary.head_size / 16, thread = blockIdx.y * kSmallBlock + threadIdx.x, at = thread % lanes;
+  const bool is_key = thread / lanes >= queries.count;
+  const Heads heads = is_key ? keys : queries;
+  const int wanted = thread / lanes - (is_key ? queries.count : 0), head = min(wanted, heads.count - 1);
+  const i64 row = blockIdx.x;
+  const auto halves = [&](const u16* from, Eight(&both)[2]) {
+    both[0] = reinterpret_cast<const Eight*>(from)[at], both[1] = reinterpret_cast<const Eight*>(from)[lanes + at];
+  };
+  const auto position = [&] {
+    return max(i64(0),
+               min(i64(__ldcg(reinterpret_cast<const long long*>(rotary.positions + row))), rotary.table_rows - 1));
+  };
+  release_dependents();
+  // The position may be stale before the wait, but seldom is.
+  const i64 expected = position();
+  Eight x[2], turn[2], weights[2];
+  halves(rotary.table + expected * rotary.head_size, turn);
+  if (heads.norm) halves(heads.norm, weights);
+  wait_for_inputs();
+  halves(heads.from + row * heads.stride + head * rotary.head_size, x);
+  if (const i64 settled = position(); settled != expected) halves(rotary.table + settled * rotary.head_size, turn);
+
+  float squares = 0;
+#pragma unroll
+  for (int c = 0; c < 16; c++) squares += x[c / 8][c % 8] * x[c / 8][c % 8];
+  for (int distance = 1; distance < lanes; distance *= 2) squares += __shfl_xor_sync(kWholeWarp, squares, distance);
+  const float scale = rsqrtf(squares / rotary.head_size + rotary.epsilon);
+  const auto normed = [&](int half, int c) { return heads.norm ? x[half][c] * scale * weights[half][c] : x[half][c]; };
+  if (wanted != head) return;
+  Eight* to = reinterpret_cast<Eight*>(heads.to + (row * heads.count + head) * rotary.head_size);
+  to[at] = Eight::of([&](int c) { return normed(0, c) * turn[0][c] - normed(1, c) * turn[1][c]; });
+  to[lanes + at] = Eight::of([&](int c) { return normed(1, c) * turn[0][c] + normed(0, c) * turn[1][c]; });
+}
+
 __global__ void __launch_bounds__(kSmallBlock) gate_rows(const Eight* x, int vectors, Eight* out) {
   join_chain();
   const i64 row = i64(blockIdx.x) * vectors;
@@ -101,9 +137,16 @@ void add_norm(const u16* x, const u16* residual, const u16* weight, float epsilo
 
 void rotate(u16* x, i64 x_stride, i64 rows, const bitfold_rotation& rotation, int device, void* stream) {
   const dim3 grid(u32(rows), ceil_div(rotation.query_heads + rotation.key_heads, kSmallBlock / kLanes));
-  with_steps(rotation.head_size, [&](auto steps) {
-    launch_chained(rotate_heads<decltype(steps)::value>, device, {grid, kSmallBlock, 0, stream}, x, x_stride, rotation);
+  with_head_size(rotation.head_size, [&](auto size) {
+    launch_chained(rotate_heads<decltype(size)::value / kLanes>, device, {grid, kSmallBlock, 0, stream}, x, x_stride,
+                   rotation);
   });
+}
+
+void rotate_at(const Heads& queries, const Heads& keys, i64 rows, const bitfold_rotary& rotary, int device,
+               void* stream) {
+  const dim3 grid(u32(rows), ceil_div((queries.count + keys.count) * rotary.head_size / 16, kSmallBlock));
+  launch_chained(rotate_by_position, device, {grid, kSmallBlock, 0, stream}, queries, keys, rotary);
 }
 
 void silu_gate(const u16* x, i64 rows, i64 cols, u16* out, int device, void* stream) {

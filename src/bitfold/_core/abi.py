@@ -15,7 +15,7 @@ from typing import Any
 
 from bitfold import errors
 
-API_VERSION = 2
+API_VERSION = 3
 FORMAT_VERSION = 1
 
 OK, BAD_ARGUMENT, DAMAGED, NEWER_FORMAT, BUFFER_TOO_SMALL, TOO_LARGE = range(6)
@@ -85,6 +85,32 @@ class DeviceInfo(Structure):
     ]
 
 
+class Rotary(Structure):
+    _fields_ = [
+        *_fields(c_void_p, "positions table query_norm key_norm"),
+        ("table_rows", c_int64),
+        *_fields(c_int32, "query_heads key_heads head_size"),
+        ("epsilon", c_float),
+    ]
+
+
+class KvPool(Structure):
+    _fields_ = [
+        *_fields(c_void_p, "pages spill spill_used backstop"),
+        *_fields(c_int64, "page_count page_stride spill_words"),
+        *_fields(c_int32, "heads head_size layout device"),
+    ]
+
+
+class KvBatch(Structure):
+    _fields_ = [
+        *_fields(c_void_p, "table lengths query_starts sinks"),
+        ("table_stride", c_int64),
+        *_fields(c_int32, "sequences table_width most_queries"),
+        ("soft_cap", c_float),
+    ]
+
+
 class KvCache(Structure):
     _fields_ = [
         *_fields(c_void_p, "pages tails spill spill_used table lengths"),
@@ -119,6 +145,7 @@ class Rotation(Structure):
 
 _P, _I32, _I64, _U64 = c_void_p, c_int32, c_int64, c_uint64
 _MATRIX, _CONTEXT, _OPTIONS = POINTER(Matrix), POINTER(Context), POINTER(Options)
+_POOL, _BATCH = POINTER(KvPool), POINTER(KvBatch)
 _CACHE, _STATES, _ATTENTION = POINTER(KvCache), POINTER(KvStates), POINTER(Attention)
 
 # name: (result, arguments)
@@ -151,7 +178,10 @@ SIGNATURES: dict[str, tuple[Any, Sequence[Any]]] = {
     "mix_experts": (_I32, [POINTER(Experts), _P, _I64, _I64, _P, _OPTIONS, _CONTEXT]),
     "grouped_product": (_I32, [_MATRIX, _I64, _P, _I64, _P, _I64, _I64, _P, _P, _OPTIONS, _CONTEXT]),
     "kv_page_size": (_I32, [_I32, _I32, _I32, POINTER(_U64), POINTER(_U64)]),
-    "kv_spill_map": (_I32, [_I32, _I32, POINTER(_I64), POINTER(_I64), POINTER(_I64)]),
+    "kv_write": (_I32, [_POOL, _P, _I64, _STATES, _STATES, _CONTEXT]),
+    "kv_gather": (_I32, [_POOL, _P, _I64, _P, _P, _CONTEXT]),
+    "kv_attend_batch_workspace": (_I32, [_POOL, _BATCH, _ATTENTION, POINTER(_U64)]),
+    "kv_attend_batch": (_I32, [_POOL, _BATCH, _ATTENTION, _P, _CONTEXT]),
     "kv_append": (_I32, [_CACHE, _STATES, _STATES, _I64, _CONTEXT]),
     "kv_check": (_I32, [_CACHE, _CONTEXT]),
     "kv_read": (_I32, [_CACHE, _I64, _I64, _P, _P, _CONTEXT]),
@@ -160,6 +190,7 @@ SIGNATURES: dict[str, tuple[Any, Sequence[Any]]] = {
     "add_norm": (_I32, [_P, _P, _P, c_float, _I64, _I64, _P, _I32, _CONTEXT]),
     "sum_norm": (_I32, [_P, _P, _P, c_float, _I64, _I64, _P, _P, _I32, _CONTEXT]),
     "rotate": (_I32, [_P, _I64, _I64, POINTER(Rotation), _I32, _CONTEXT]),
+    "rotate_at": (_I32, [_P, _I64, _P, _I64, _I64, POINTER(Rotary), _P, _P, _I32, _CONTEXT]),
     "silu_gate": (_I32, [_P, _I64, _I64, _P, _I32, _CONTEXT]),
 }
 
@@ -419,10 +450,26 @@ def kv_page_size(heads: int, head_size: int, layout: int) -> tuple[int, int]:
     return size.value, spill_words.value
 
 
-def kv_spill_map(heads: int, head_size: int) -> tuple[list[int], list[int], list[int]]:
-    kinds, places, words = ((c_int64 * count)() for count in (2 * heads, 2 * heads, 256))
-    check(library().bitfold_kv_spill_map(heads, head_size, kinds, places, words))
-    return list(kinds), list(places), list(words)
+def kv_write(
+    pool: KvPool, slots: Address, count: int, keys: KvStates, values: KvStates, context: Context | None
+) -> None:
+    check(library().bitfold_kv_write(pool, slots, count, keys, values, context))
+
+
+def kv_gather(
+    pool: KvPool, slots: Address, count: int, keys: Address, values: Address, context: Context | None
+) -> None:
+    check(library().bitfold_kv_gather(pool, slots, count, keys, values, context))
+
+
+def kv_attend_batch_workspace(pool: KvPool, batch: KvBatch, attention: Attention) -> int:
+    size = c_uint64()
+    check(library().bitfold_kv_attend_batch_workspace(pool, batch, attention, size))
+    return size.value
+
+
+def kv_attend_batch(pool: KvPool, batch: KvBatch, attention: Attention, out: Address, context: Context | None) -> None:
+    check(library().bitfold_kv_attend_batch(pool, batch, attention, out, context))
 
 
 def kv_append(cache: KvCache, keys: KvStates, values: KvStates, count: int, context: Context | None) -> None:
@@ -464,6 +511,22 @@ def sum_norm(
 
 def rotate(x: Address, x_stride: int, rows: int, rotation: Rotation, device: int, context: Context | None) -> None:
     check(library().bitfold_rotate(x, x_stride, rows, rotation, device, context))
+
+
+def rotate_at(
+    queries: Address,
+    query_stride: int,
+    keys: Address,
+    key_stride: int,
+    rows: int,
+    rotary: Rotary,
+    turned_queries: Address,
+    turned_keys: Address,
+    device: int,
+    context: Context | None,
+) -> None:
+    inputs = queries, query_stride, keys, key_stride, rows, rotary
+    check(library().bitfold_rotate_at(*inputs, turned_queries, turned_keys, device, context))
 
 
 def silu_gate(x: Address, rows: int, cols: int, out: Address, device: int, context: Context | None) -> None:

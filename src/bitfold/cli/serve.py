@@ -33,11 +33,20 @@ class EngineName(str, Enum):
     transformers = "transformers"
 
 
+class KvCache(str, Enum):
+    auto = "auto"
+    packed = "packed"
+    bf16 = "bf16"
+
+
 def command(
     ctx: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hub id or a folder: bf16, packed or quantized.", metavar="MODEL")],
     engine: Annotated[EngineName | None, typer.Option(help="By default the one installed, vLLM first.")] = None,
     layout: Annotated[Layout | None, typer.Option(help="How the weights are held. By default auto.")] = None,
+    kv_cache: Annotated[
+        KvCache | None, typer.Option(help="By default auto: packed wherever that is no slower.")
+    ] = None,
     exact: Annotated[bool, typer.Option("--exact", help="Give the bf16 model's own outputs, more slowly.")] = False,
     verify: Annotated[bool, typer.Option("--verify", help="Check every weight as it loads.")] = False,
     skip: Annotated[list[str] | None, typer.Option(help="A layer to leave in bf16.", metavar="NAME")] = None,
@@ -48,7 +57,7 @@ def command(
     """
     from bitfold.checkpoint.addresses import hub_name
     from bitfold.config import METHOD
-    from bitfold.integrations.serving.settings import read_config
+    from bitfold.integrations.serving.settings import read_config, read_kv_cache
 
     model, revision = hub_name(model)
     _check_model(model)
@@ -60,12 +69,15 @@ def command(
     environment = dict(os.environ)
     asked = {
         "BITFOLD_LAYOUT": layout and layout.value,
+        "BITFOLD_KV_CACHE": kv_cache and kv_cache.value,
         "BITFOLD_EXACT": exact and "1",
         "BITFOLD_VERIFY": verify and "1",
         "BITFOLD_SKIP": ",".join(skip or ()),
     }
     environment.update({name: value for name, value in asked.items() if value})
     read_config(environment)
+    if read_kv_cache(environment) == "packed" and chosen is not EngineName.vllm:
+        raise ArgumentError(f"Only vLLM has a packed KV cache. Leave --kv-cache out, and {chosen.value} keeps its own.")
     if chosen is EngineName.transformers:
         host = [] if "host" in flags else ["--host", LOOPBACK]
         return serve_transformers.serve(os.path.expanduser(model), revision, [*host, *ctx.args], flags, environment)

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bitfold._core import abi, native
+from bitfold._pickles import pages as released_pages
 from bitfold._pickles import stable
 from bitfold.errors import ArgumentError, OutOfMemoryError
 from bitfold.runtime.layer_ops import address
 
 PAGE = abi.PAGE_TOKENS
 HEAD_SIZES = (64, 128, 256)
+_IDLE_SPILL = 128  # A spill smaller than this part of the pages is not worth reclaiming.
 
 
 def obstacle(keys: Tensor, values: Tensor) -> str | None:
@@ -30,13 +33,6 @@ def obstacle(keys: Tensor, values: Tensor) -> str | None:
 
 def _states(states: Tensor) -> abi.KvStates:
     return abi.KvStates(states.data_ptr(), *states.stride()[:3])
-
-
-def _spill_map(heads: int, head_size: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The library's map, with places counted in 32-bit words. It crosses to the device in one copy."""
-    kinds, places, words = abi.kv_spill_map(heads, head_size)
-    joined = torch.tensor([*kinds, *(place // 4 for place in places), *words], device=device)
-    return joined[: 2 * heads], joined[2 * heads : 4 * heads], joined[4 * heads :]
 
 
 def _resized(rows: Tensor, count: int) -> Tensor:
@@ -68,6 +64,20 @@ class Pages:
         self.spill = self.table.new_empty(0)
         self.spill_used = like.new_zeros(1, dtype=torch.int64) if packed else like.new_empty(0)
         self._has_garbage = False
+        self.page_format = 2
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state if "page_format" in state else {"_released": state})
+
+    def __getattr__(self, name: str) -> Any:
+        """Packs a pickle of 0.1 anew at its first use, since torch may fill a pickle's tensors only at its end."""
+        if name.startswith("__") or not (old := vars(self).pop("_released", None)):
+            raise AttributeError(name)
+        keys, values = released_pages.states(old)
+        Pages.__init__(self, keys, old["layout"] == abi.LAYOUT_FAST)
+        self.forget(old["first"])
+        self.append(keys, values)
+        return getattr(self, name)
 
     @property
     def nbytes(self) -> int:
@@ -187,22 +197,30 @@ class Pages:
                 self.spill = _resized(self.spill, used + pages * self._worst_spill)
 
     def _collect(self) -> int:
-        """Keeps only the written pages that some sequence still uses, and their spill. Returns how many."""
+        """Keeps only the written pages that some sequence still uses. Returns how many."""
         dropped, finished = self.first // PAGE, self.length // PAGE
         with self._room():
             live, renumbered = self.table[:, dropped:finished].unique(return_inverse=True)
-            pool, spill = self.pool[live], self.spill
-            table = torch.nn.functional.pad(renumbered.int(), (dropped, 0), value=-1)
-            if self._worst_spill:
-                kind_bytes, place_words, sizes = _spill_map(self.heads, self.head_size, pool.device)
-                words, places = sizes[pool[:, kind_bytes].long()], pool.view(torch.int32)[:, place_words]
-                moved = words.flatten().cumsum(0).view(words.shape) - words
-                shifts = (places - moved).flatten().repeat_interleave(words.flatten())
-                spill = spill[shifts + torch.arange(len(shifts), device=shifts.device)]
-                pool.view(torch.int32)[:, place_words] = torch.where(words > 0, moved.int(), places)
-                self.spill_used = torch.full_like(self.spill_used, len(spill))
-        self.pool, self.table, self.spill, self._has_garbage = pool, table, spill, False
-        return len(pool)
+            self.pool, self.table = self.pool[live], torch.nn.functional.pad(renumbered.int(), (dropped, 0), value=-1)
+            self._has_garbage = False
+            if self._worst_spill and 4 * int(self.spill_used) > self.pool.nbytes // _IDLE_SPILL:
+                self._repack()
+        return len(self.pool)
+
+    def _repack(self) -> None:
+        """Writes every page again, so that the spill holds nothing of the pages that have gone."""
+        count, device = PAGE * len(self.pool), self.pool.get_device()
+        slots, both = (
+            torch.arange(count, device=self.pool.device),
+            self.tails.new_empty(2, count, self.heads, self.head_size),
+        )
+        sizes = *self.pool.shape, len(self.spill), self.heads, self.head_size, self.layout, device
+        pool = abi.KvPool(self.pool.data_ptr(), self.spill.data_ptr(), self.spill_used.data_ptr(), None, *sizes)
+        abi.kv_gather(pool, slots.data_ptr(), count, both[0].data_ptr(), both[1].data_ptr(), native.context(device))
+        self.spill_used = torch.zeros_like(self.spill_used)
+        pool.spill_used = self.spill_used.data_ptr()
+        keys, values = (_states(states.transpose(0, 1)[None]) for states in both)
+        abi.kv_write(pool, slots.data_ptr(), count, keys, values, native.context(device))
 
     @contextmanager
     def _room(self) -> Iterator[None]:

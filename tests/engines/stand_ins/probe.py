@@ -66,12 +66,39 @@ def _watch(loader):
         Path(f"{stem}.{len(reports)}.load").write_text(json.dumps(report))
         if report["bitfold_loaded"] and not any(earlier["bitfold_loaded"] for earlier in reports):
             _log_native_calls(f"{stem}.calls")
+        if os.environ.get("PROBE_PAGES") and not reports:
+            _shadow_pages(f"{stem}.calls")
         if os.environ.get("PROBE_MEMORY") and not reports:
             threading.Thread(target=_note_memory, args=[stem], daemon=True).start()
         reports.append(report)
         return model
 
     loader.load_model = load
+
+
+def _shadow_pages(path):
+    """Keeps every key and value in bf16 too. After each write, all that a pool holds must read back the same."""
+    from bitfold.runtime.kv_pool import PAGE, Pool
+
+    original, shadows, log = Pool.write, {}, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+    def write(pool, slots, keys, values):
+        original(pool, slots, keys, values)
+        pages, spill, _ = pool._held
+        if pages.data_ptr() not in shadows:  # Layers of different groups share pages.
+            count = PAGE * len(pages)
+            shadows[pages.data_ptr()] = keys.new_zeros(2, count, *keys.shape[1:]), slots.new_zeros(count, dtype=bool)
+        shadow, written = shadows[pages.data_ptr()]
+        real = (slots >= PAGE).nonzero()[:, 0]  # The first page is vLLM's waste bin.
+        shadow[:, slots[real]], written[slots[real]] = torch.stack([keys[real], values[real]]), True
+        held = written.nonzero()[:, 0]
+        read = keys.new_empty(2, len(held), *keys.shape[1:])
+        pool.gather(held, *read)
+        same = torch.equal(read.view(torch.int16), shadow[:, held].view(torch.int16))
+        wrapped = int(spill.used) > len(spill.words)
+        os.write(log, f"{'pages_same' if same else 'pages_differ'} {'spill_wrapped' * wrapped}\n".encode())
+
+    Pool.write = write
 
 
 def _note_memory(stem):
@@ -114,6 +141,7 @@ def _log_native_calls(path):
 
         return call
 
-    for name in ("product", "grouped_product", "lookup", "unpack", "sum_norm", "silu_gate", "gated_product"):
+    products = "product", "grouped_product", "lookup", "unpack", "sum_norm", "silu_gate", "gated_product"
+    for name in (*products, "kv_attend_batch", "rotate_at"):
         setattr(abi, name, logged(name, getattr(abi, name)))
     abi.mix_experts = logged("grouped_product", abi.mix_experts)  # both of a layer's, in one call

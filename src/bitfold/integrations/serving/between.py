@@ -70,7 +70,12 @@ def _normed(
     if not (packs := handle_of(key).whole_pack_for(x, bias)):
         return _sum_norm(_OPS.linear(x, bias, key, width), residual, weight, epsilon)
     total = x.new_empty(x.shape[0], width)
-    norm = _dense(residual.expand_as(total)), _dense(weight), epsilon, total
+    norm = (
+        _dense(residual if residual.shape == total.shape else residual.expand_as(total)),
+        _dense(weight),
+        epsilon,
+        total,
+    )
     return epilogues.normed(x, packs[0], *norm, packs[1]), total
 
 

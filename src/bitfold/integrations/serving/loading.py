@@ -1,6 +1,6 @@
 """Loading a model whose layers are packed one by one, and making sure that nothing is missing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -13,13 +13,14 @@ from torch import nn
 from bitfold.checkpoint import CheckpointError
 from bitfold.config import BitfoldConfig
 from bitfold.errors import ArgumentError, BitfoldError, DamagedError
+from bitfold.integrations.serving import layouts
 from bitfold.integrations.serving.incoming import Incoming, Packer, Slot
 from bitfold.integrations.serving.layers import hold, marked
 from bitfold.integrations.serving.products import Handle
 from bitfold.integrations.serving.reading import Reader
 from bitfold.integrations.serving.settings import FIXED_WEIGHTS, read_list
 from bitfold.nn import summarize
-from bitfold.tensor import PackedTensor, choose_layout, pack
+from bitfold.tensor import PackedTensor, pack
 
 _NAMED_IN_MESSAGE = 8
 
@@ -38,6 +39,7 @@ def load(
     log: Logger,
     may_lack: Iterable[str] = (),
     *,
+    limits: layouts.Limits = layouts.OPEN,
     sharded: bool = False,
     quantized: bool = False,
 ) -> Iterator[Reader]:
@@ -50,7 +52,8 @@ def load(
     device = torch.empty(0, device=device).device  # with its index, since loaders' threads have no current GPU
     optional = [*read_list("BITFOLD_OPTIONAL"), *may_lack]
     reader = Reader(device, config.verify, sharded)
-    packer = _packer(model, device, config, reader)
+    layout = layouts.settled_later(model, device, config.layout, limits, lambda: reader.stored_layout, log)
+    packer = _packer(device, config, layout)
     weights = _stand_in(model, device, packer)
     others = {} if quantized else _blank_others(model, optional)
     try:
@@ -75,14 +78,12 @@ def refuse_new_weights(*_: object, **__: object) -> NoReturn:
     raise ArgumentError(FIXED_WEIGHTS)
 
 
-def _packer(model: nn.Module, device: torch.device, config: BitfoldConfig, reader: Reader) -> Packer:
-    count = sum(getattr(layer, name).numel() for layer in model.modules() for name in marked(layer))
-    best = choose_layout(config.layout, device, count)
+def _packer(device: torch.device, config: BitfoldConfig, layout: Callable[[], str]) -> Packer:
     stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def packer(weight: torch.Tensor) -> PackedTensor:
         with _allocating_on(stream):
-            packed = pack(weight, (config.layout == "auto" and reader.stored_layout) or best)
+            packed = pack(weight, layout())
         if config.verify and not torch.equal(packed.unpack().view(torch.int16), weight.view(torch.int16)):
             raise DamagedError(f"A weight of shape {list(weight.shape)} changed in packing. Run `bitfold doctor`.")
         # For code that multiplies by a matrix past the layer's method, as LoRA heads do.

@@ -70,6 +70,7 @@ class Handle:
             raise self._replaced()
         self._store, self._geometry = weakref.ref(weight._store), (weight.shape, weight.stride())
         self.rows, self.cols = weight.shape[-2:]
+        self._matrix = weight._store.matrix()  # CUDA graphs hold its address too
 
     @property
     def weight(self) -> PackedTensor:
@@ -109,16 +110,21 @@ class Handle:
         if self.exact:
             layer: Any = self._layer()
             return layer.quant_method.bf16_product(_WithWeight(layer, lend(weight)), x, bias)
-        if not x.is_cuda or mismatch(x, weight, bias):
+        if not x.is_cuda or not (self._takes(x) if bias is None else mismatch(x, weight, bias) is None):
             return linear(x, weight, bias)
         return run_product(x, weight.blob, weight._store.header, bias, self._likely_next(x.get_device()))
 
     def whole_pack_for(self, x: Tensor, bias: Tensor | None) -> tuple[Store, abi.Matrix | None] | None:
         """For a caller that multiplies `x` itself now: the pack and the likely next one. None if only `linear` can."""
         weight = self.weight
-        if self.exact or bias is not None or mismatch(x, weight, None):
+        if self.exact or bias is not None or not self._takes(x):
             return None
         return weight._store, self._likely_next(x.get_device())
+
+    def _takes(self, x: Tensor) -> bool:
+        """A quicker `mismatch`, for steps too long for a CUDA graph."""
+        fits = x.dtype is torch.bfloat16 and x.shape[-1:] == self._geometry[0][1:]
+        return fits and x.get_device() == self._matrix.device
 
     def _likely_next(self, device: int) -> abi.Matrix | None:
         """The weight that followed this one last time. An engine runs a step before it captures one."""
@@ -126,9 +132,7 @@ class Handle:
         if latest := Handle._latest and Handle._latest():
             latest._follower = mine
         Handle._latest = mine
-        store = follower._store() if follower else None
-        matrix = store.matrix() if store else None
-        return matrix if matrix is not None and matrix.device == device else None
+        return follower._matrix if follower and follower._store() and follower._matrix.device == device else None
 
     def _lookup(self, ids: Tensor) -> Tensor:
         return self.weight.lookup(ids)

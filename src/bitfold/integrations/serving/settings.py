@@ -35,6 +35,13 @@ def read_config(environment: Mapping[str, str] = os.environ) -> BitfoldConfig:
     )
 
 
+def read_kv_cache(environment: Mapping[str, str] = os.environ) -> str:
+    wanted = environment.get("BITFOLD_KV_CACHE") or "auto"
+    if wanted not in ("auto", "packed", "bf16"):
+        raise ArgumentError(f"BITFOLD_KV_CACHE is {wanted!r}. Set it to auto, packed or bf16.")
+    return wanted
+
+
 def read_list(name: str, environment: Mapping[str, str] = os.environ) -> list[str]:
     return list(filter(None, map(str.strip, environment.get(name, "").split(","))))
 

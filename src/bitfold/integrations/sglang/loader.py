@@ -16,9 +16,10 @@ from bitfold.config import METHOD
 from bitfold.errors import ArgumentError
 from bitfold.integrations.serving import workspace
 from bitfold.integrations.serving.layers import adopt_tables, freeze, give_back_stacked, marked, pin
+from bitfold.integrations.serving.layouts import Limits
 from bitfold.integrations.serving.loading import load
 from bitfold.integrations.serving.reading import Reader
-from bitfold.integrations.serving.settings import FIXED_WEIGHTS
+from bitfold.integrations.serving.settings import FIXED_WEIGHTS, read_kv_cache
 from bitfold.integrations.sglang import ENGINE, models, small_kernels
 from bitfold.integrations.sglang.methods import DraftTable, Table
 
@@ -33,6 +34,7 @@ def check_flags(exact: bool) -> None:
         {
             f"--device {device}": device not in ("cuda", "cpu"),
             "ROCm": is_hip(),
+            "BITFOLD_KV_CACHE=packed": read_kv_cache() == "packed",
             f"--load-format {model.load_format}": model.load_format not in ("auto", "safetensors", "mistral"),
             "--startup-weight-load-mode overlap": model.is_startup_weight_load_overlap,
             "--weight-cache-mode": model.weight_cache_mode != "off",
@@ -98,8 +100,9 @@ def _load_packed(
     # SGLang gives every EAGLE head a bias, and most are published without.
     may_lack = ["model.fc.bias", *(f"{path}.*" for path in tables)] if borrows else []
     sharded = parallel.tp_size * parallel.pp_size > 1
+    limits = Limits(context.get_schedule().mem_fraction_static, context.get_schedule().max_running_requests)
     with set_default_torch_dtype(model_config.dtype):
-        with load(model, device, config.settings, _log, may_lack, sharded=sharded) as reader:
+        with load(model, device, config.settings, _log, may_lack, limits=limits, sharded=sharded) as reader:
             models.fill_unread(model)
             # Drafts often come in fp16, or as pickles, which SGLang reads.
             if config.packed_folder or not model_config.is_draft_model:

@@ -71,7 +71,7 @@ class PagedCache(DynamicCache):
 
 @stable
 class PackedCache(PagedCache):
-    """A KV cache of about 12.2 bits a value that reads back bit for bit: `generate(..., past_key_values=cache)`.
+    """A KV cache of about 12.3 bits a value that reads back bit for bit: `generate(..., past_key_values=cache)`.
 
     Layers that cannot be packed keep their ordinary cache; `skipped` gives the reason for each.
     """

@@ -19,6 +19,7 @@ from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from bitfold.config import METHOD, BitfoldConfig
 from bitfold.integrations.serving.hooks import wrap
 from bitfold.integrations.serving.layers import adopt_tables, give_back_stacked, heads, marked
+from bitfold.integrations.serving.layouts import Limits
 from bitfold.integrations.serving.loading import load
 from bitfold.integrations.serving.reading import Reader
 from bitfold.integrations.vllm import ENGINE, remainder, small_kernels
@@ -70,7 +71,11 @@ class Loader(DefaultModelLoader):
         borrows = is_draft and vllm.speculative_config.method != "draft_model"
         may_lack = [f"{path}.*" for path in tables if borrows]
         sharded = vllm.parallel_config.world_size_across_dp > 1
-        with load(model, device, self._settings, _log, may_lack, sharded=sharded, quantized=quantized) as reader:
+        share = None if vllm.cache_config.kv_cache_memory_bytes else vllm.cache_config.gpu_memory_utilization
+        limits = Limits(share, vllm.scheduler_config.max_num_seqs)
+        with load(
+            model, device, self._settings, _log, may_lack, limits=limits, sharded=sharded, quantized=quantized
+        ) as reader:
             # Drafts often come in fp16, or as pickles.
             self._reader = reader if self._packed_folder or not (is_draft or quantized) else None
             super().load_weights(model, model_config)

@@ -8,13 +8,16 @@ import torch
 from vllm import envs
 from vllm.platforms import current_platform
 
+from bitfold import __version__
 from bitfold.config import METHOD
 from bitfold.errors import ArgumentError
-from bitfold.integrations.serving.settings import read_config, read_switch
+from bitfold.integrations.serving.settings import read_config, read_kv_cache, read_switch
 from bitfold.integrations.vllm import ENGINE
 from bitfold.integrations.vllm.config import AlreadyQuantized
 
 _FORMATS = ("auto", "hf", "safetensors", "mistral")
+_USUAL_GRAPHS, _MORE_GRAPHS = 512, range(544, 1025, 32)  # in tokens
+_ROOM_FOR_GRAPHS = 48 << 30
 
 
 def configure(create_engine_config: Callable[..., Any], flags: Any, *args: Any, **kwargs: Any) -> Any:
@@ -40,12 +43,31 @@ def configure(create_engine_config: Callable[..., Any], flags: Any, *args: Any, 
     for load in filter(None, [vllm.load_config, speculation and speculation.draft_load_config]):
         ENGINE.refuse({f"--load-format {load.load_format}": load.load_format not in _FORMATS})
         ours = {"format": load.load_format, "settings": settings.to_dict(), "remainder": remainder}
+        ours["kv_cache"] = read_kv_cache()
         load.load_format, load.model_loader_extra_config = METHOD, {**load.model_loader_extra_config, METHOD: ours}
     parallel = vllm.parallel_config
     parallel.worker_cls = f"bitfold.integrations.vllm.worker.{parallel.worker_cls.replace('.', '/')}"
     if isinstance(vllm.additional_config, dict):  # part of the compile cache's key, and these change the graph
-        vllm.additional_config[METHOD] = {"skip": sorted(settings.skip), "exact": settings.exact}
+        vllm.additional_config[METHOD] = {
+            "version": __version__,
+            "skip": sorted(settings.skip),
+            "exact": settings.exact,
+        }
+    _capture_mixed_steps(vllm, flags)
     return vllm
+
+
+def _capture_mixed_steps(vllm: Any, flags: Any) -> None:
+    """On a busy server, half of the steps with a prompt in them outgrow vLLM's graphs, and then wait for the host."""
+    graphs, given = vllm.compilation_config, flags.compilation_config
+    chosen = [settings.cudagraph_capture_sizes or settings.max_cudagraph_capture_size for settings in (flags, given)]
+    if any(chosen) or graphs.max_cudagraph_capture_size != _USUAL_GRAPHS or not current_platform.is_cuda():
+        return
+    cache, longest = vllm.cache_config, vllm.scheduler_config.max_num_batched_tokens
+    memory = cache.kv_cache_memory_bytes or cache.gpu_memory_utilization * current_platform.get_device_total_memory()
+    if memory >= _ROOM_FOR_GRAPHS and graphs.cudagraph_mode.has_piecewise_cudagraphs():
+        graphs.cudagraph_capture_sizes += [size for size in _MORE_GRAPHS if size <= longest]
+        graphs.max_cudagraph_capture_size = graphs.cudagraph_capture_sizes[-1]
 
 
 def _check_remainder(model: Any) -> None:

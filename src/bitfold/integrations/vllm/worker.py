@@ -1,4 +1,4 @@
-"""The class of a vLLM worker that holds packs: it sets workspace aside, and keeps its weights."""
+"""The class of a vLLM worker that holds packs: it packs its KV cache, sets workspace aside, and keeps its weights."""
 
 import os
 from functools import cache
@@ -15,6 +15,7 @@ from bitfold.errors import ArgumentError
 from bitfold.integrations.serving import workspace
 from bitfold.integrations.serving.layers import freeze
 from bitfold.integrations.serving.settings import FIXED_WEIGHTS
+from bitfold.integrations.vllm.kv_cache import choice, memory
 from bitfold.integrations.vllm.loader import Loader
 
 _log = init_logger("vllm.bitfold")
@@ -36,13 +37,25 @@ def _extend(base: Any) -> type:
     """`base` is the platform's worker, or the user's."""
 
     class Worker(base):
+        def load_model(self, **options: Any) -> None:
+            super().load_model(**options)
+            ours = self.load_config.model_loader_extra_config[METHOD]
+            layers = choice.choose(self, ours["kv_cache"], ours["settings"]["exact"], _log)
+            self._packed_cache = memory.Memory(self, layers) if layers else None
+
         def determine_available_memory(self) -> int:
             """Reserving any earlier would be in sleep mode's pool of weights, which products cannot allocate from."""
             models = nn.ModuleList(filter(None, [self.get_model(), self.get_draft_model()]))
             device, tokens = torch.device(self.device_config.device), self.scheduler_config.max_num_batched_tokens
             freeze(models)
             workspace.reserve(models, device, tokens, _log, profiled=True)
-            return workspace.release_after(super().determine_available_memory)
+            available = workspace.release_after(super().determine_available_memory)
+            return self._packed_cache.reserve(available) if self._packed_cache else available
+
+        def initialize_from_config(self, kv_cache_config: Any) -> None:
+            super().initialize_from_config(kv_cache_config)
+            if self._packed_cache:
+                self._packed_cache.bind(_log)
 
         def sleep(self, level: int = 1) -> None:
             """Level 1 brings every pack back at its address. Raising for level 2 would leave the scheduler paused."""

@@ -11,7 +11,7 @@ from bitfold.checkpoint.numpy_packs import file_layout
 from bitfold.config import typical_bytes
 from bitfold.formats import TYPICAL_BITS
 from bitfold.reports import units
-from bitfold.reports.fit import gpus, kv_cache, metadata
+from bitfold.reports.fit import gpus, kv_cache, metadata, server
 from bitfold.reports.result import Report, ReportError, choose
 
 RUNTIME_BYTES = 3 * 2**29
@@ -149,6 +149,14 @@ def _compare(
         report["other_size"] = {**asdict(other_size), **{key: form.on(other_size) for key, form in forms.items()}}
     report["measured"], report["estimated"] = _basis(model, layout, packed_cache, cards)
     report["notes"] = [*model.notes, *cache.caveats, *_remarks(report, cache)]
+    if (
+        card
+        and not card.cpu
+        and saved
+        and (served := server.plan(packable, plain.weights_bytes, cache, card, context, RUNTIME_BYTES))
+    ):
+        report["served"] = served
+        report["notes"].append(server.describe(served))
     return report
 
 
@@ -175,7 +183,10 @@ def _basis(
         measured.append("packed weights, from the packed folder")
     elif model.remainder or not model.quantisation:
         estimated.append(f"packed weights, at {TYPICAL_BITS[layout]} bits a weight (`bitfold inspect` measures them)")
-    bits = f", packed at {kv_cache.PACKED_BITS} bits a value" if packed_cache else ""
+    bits = (
+        f", packed at {kv_cache.PACKED_BITS[128]} bits a value, or {kv_cache.PACKED_BITS[64]} for heads of 64"
+        * packed_cache
+    )
     estimated += [f"the KV cache, from the config{bits}", "1.5 GiB of runtime a device"]
     if mine := next((card for card in cards if card.installed), None):
         measured.append("the RAM that is free now" if mine.cpu else "the installed GPU's memory, as CUDA reports it")
@@ -205,6 +216,8 @@ def _remarks(report: Report, cache: kv_cache.KvCache) -> list[str]:
         notes.append(f"Tensors that are not bf16 are not packed, and count in full in both forms: {listed}.")
     if report["model_context"] and report["context"] > report["model_context"] and cache.layers:
         notes.append(f"The model's config allows {report['model_context']:,} tokens, fewer than the context asked for.")
-    if report["kv_cache"] == "packed" and (kept := sum(n for layer, n in cache.layers.items() if not layer.packable)):
+    if report["kv_cache"] == "packed" and (
+        kept := sum(n for layer, n in cache.layers.items() if not layer.packed_bits)
+    ):
         notes.append(f"The cache of {kept} layers cannot be packed, and is counted at its ordinary size.")
     return notes

@@ -8,7 +8,7 @@ from typing import Any
 
 from bitfold.reports.fit.designs import CHECKED
 
-PACKED_BITS = 12.3
+PACKED_BITS = {64: 12.55, 128: 12.3, 256: 12.3}  # by head size: a page, and its share of a server's spill
 
 _WINDOWED = {
     "sliding_attention": "sliding_window",
@@ -28,7 +28,7 @@ class Layer:
     style: str
     values: int
     window: int | None
-    packable: bool
+    packed_bits: float | None
 
 
 @dataclass
@@ -38,11 +38,16 @@ class KvCache:
     caveats: list[str] = field(default_factory=list)
     guessed: bool = False
 
+    @property
+    def packable(self) -> bool:
+        """Whether every layer is, as vLLM needs."""
+        return bool(self.layers) and all(layer.packed_bits for layer in self.layers)
+
     def nbytes(self, tokens: int, packed: bool) -> int:
         """The cache of one sequence of `tokens`."""
         total = 0.0
         for layer, count in self.layers.items():
-            width = PACKED_BITS / 8 if packed and layer.packable else self.value_bytes
+            width = layer.packed_bits / 8 if packed and layer.packed_bits else self.value_bytes
             total += count * layer.values * min(tokens, layer.window or tokens) * width
         return math.ceil(total)
 
@@ -166,7 +171,7 @@ def _layer(config: Any, kind: str, bf16: bool) -> Layer | None:
         values = latent + (_number(config, "qk_rope_head_dim") or 0)
         if kind == "indexed_attention":
             values += _number(config, "index_head_dim") or 0
-        return Layer("latent attention", values, window, packable=False)
+        return Layer("latent attention", values, window, packed_bits=None)
 
     heads = _number(config, "decoder_attention_heads", "num_attention_heads", "n_head", "n_heads", "num_heads")
     hidden = _number(config, "hidden_size", "n_embd", "d_model", "dim")
@@ -176,8 +181,8 @@ def _layer(config: Any, kind: str, bf16: bool) -> Layer | None:
     value_size = _number(config, "v_head_dim") or key_size
     kv_heads = _kv_heads(config) or heads
     style = "multi-head" if kv_heads == heads else "multi-query" if kv_heads == 1 else "grouped-query"
-    packable = bf16 and key_size == value_size and key_size in (64, 128, 256)
-    return Layer(f"{style} attention", kv_heads * (key_size + value_size), window, packable)
+    packed_bits = PACKED_BITS.get(key_size) if bf16 and key_size == value_size else None
+    return Layer(f"{style} attention", kv_heads * (key_size + value_size), window, packed_bits)
 
 
 def _kv_heads(config: Any) -> int | None:
