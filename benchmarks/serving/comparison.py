@@ -1,6 +1,7 @@
 """What the benchmarks of the offline engines and of vLLM's server share: settings, timing and the report."""
 
 import json
+import math
 import os
 import random
 import re
@@ -18,11 +19,17 @@ SETTINGS = {
     "max_cudagraph_capture_size": 256,
     "kernel_config": {"enable_jit_warmup": False},  # a case's first run compiles the sampling kernels that it needs
 }
+# Requests, and the median tokens of a prompt and of a reply. Lengths are log-normal, within four times the median.
+# In `repeated`, each prompt is one token over and over.
+LOADS = {"chat": (600, 200, 180), "documents": (96, 3000, 200), "long": (128, 2000, 800), "repeated": (64, 2000, 200)}
 CHECKED_PROMPT = list(range(100, 120))
 TIMING = (
-    "A case first runs for four tokens. Each run has new random prompts, and sampling is greedy. Tokens are the new "
+    "A case first runs briefly. Each run has new random prompts, and sampling is greedy. Tokens are the new "
     "ones, or the prompts' if each has only one. Speedup is over bf16."
 )
+VOCABULARY = range(100_000)
+
+Generate = Callable[[list[list[int]], list[int]], Any]  # takes prompts, and each one's new tokens
 
 
 class Result(NamedTuple):
@@ -32,22 +39,37 @@ class Result(NamedTuple):
 
 
 def variables(engine: str) -> dict[str, str]:
-    """An engine is bf16 or a layout. Engines compile side by side, so each has a cache of its own."""
+    """An engine is bf16, or a layout and perhaps a KV cache, as in `fast:bf16`. Each has its own compile cache."""
     root = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser().absolute()
-    cache = root / "bitfold-benchmarks" / engine
-    return OFFLINE | {"VLLM_CACHE_ROOT": str(cache)} | ({} if engine == "bf16" else {"BITFOLD_LAYOUT": engine})
+    ours = (
+        {} if engine == "bf16" else dict(zip(("BITFOLD_LAYOUT", "BITFOLD_KV_CACHE"), engine.split(":"), strict=False))
+    )
+    return OFFLINE | {"VLLM_CACHE_ROOT": str(root / "bitfold-benchmarks" / engine.replace(":", "-"))} | ours
 
 
-def rate(generate: Callable[[list[list[int]], int], Any], case: str, runs: int) -> float:
+def rate(generate: Generate, case: str, runs: int) -> float:
     """Of the best run."""
-    sequences, length, new = map(int, re.split("[x+]", case))
-    draw, seconds = random.Random(case), []
-    for count in (min(new, 4), *[new] * runs):
-        prompts = [draw.choices(range(100_000), k=length) for _ in range(sequences)]
+    draw, rates = random.Random(case), []
+    for warming in (True, *[False] * runs):
+        prompts, replies = _mixed(draw, case, warming) if case in LOADS else _equal(draw, case, warming)
         start = time.perf_counter()
-        generate(prompts, count)
-        seconds.append(time.perf_counter() - start)
-    return round(sequences * (new if new > 1 else length) / min(seconds[1:]), 1)
+        generate(prompts, replies)
+        rates.append(sum(replies if max(replies) > 1 else map(len, prompts)) / (time.perf_counter() - start))
+    return round(max(rates[1:]), 1)
+
+
+def _equal(draw: random.Random, case: str, warming: bool) -> tuple[list[list[int]], list[int]]:
+    sequences, length, new = map(int, re.split("[x+]", case))
+    return [draw.choices(VOCABULARY, k=length) for _ in range(sequences)], [min(new, 4) if warming else new] * sequences
+
+
+def _mixed(draw: random.Random, case: str, warming: bool) -> tuple[list[list[int]], list[int]]:
+    def lengths(median: int) -> list[int]:
+        return [max(4, min(4 * median, round(draw.lognormvariate(math.log(median), 0.6)))) for _ in range(requests)]
+
+    requests, asked, answered = (64, 200, 8) if warming else LOADS[case]
+    prompts = [draw.choices(VOCABULARY, k=length) for length in lengths(asked)]
+    return [prompt[:1] * len(prompt) for prompt in prompts] if case == "repeated" else prompts, lengths(answered)
 
 
 def compare(model: str, results: dict[str, Result]) -> list[dict[str, Any]]:

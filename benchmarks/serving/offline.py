@@ -1,5 +1,6 @@
 """The offline engines of vLLM and SGLang, behind one interface and with like settings."""
 
+import os
 from argparse import Namespace
 from typing import Any
 
@@ -10,36 +11,52 @@ class Vllm:
     """vLLM's offline engine, compiled and with its CUDA graphs."""
 
     def __init__(self, model: str, quantization: str | None, arguments: Namespace) -> None:
-        from transformers import AutoConfig
         from vllm import LLM
         from vllm.platforms import current_platform
 
-        config = AutoConfig.from_pretrained(model)
-        token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
         self._llm = LLM(
             model,
             quantization=quantization,
             skip_tokenizer_init=True,
-            enable_prefix_caching=False,
-            kv_cache_memory_bytes=arguments.cache * token_bytes,
             gpu_memory_utilization=0.05,
             attention_config={"backend": arguments.attention},
-            **SETTINGS,
+            **self._settings(model, arguments),
         )
         self.gpu = current_platform.get_device_name()
+        self.facts = {"cache_tokens": self._llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens}
 
-    def generate(self, prompts: list[list[int]], new: int, **more: Any) -> Any:
+    def _settings(self, model: str, arguments: Namespace) -> dict[str, Any]:
+        from transformers import AutoConfig
+
+        config = AutoConfig.from_pretrained(model)
+        token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        return SETTINGS | {"enable_prefix_caching": False, "kv_cache_memory_bytes": arguments.cache * token_bytes}
+
+    def generate(self, prompts: list[list[int]], replies: list[int], **more: Any) -> Any:
         from vllm import SamplingParams
 
-        sampling = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False, **more)
+        more |= {"temperature": 0, "ignore_eos": True, "detokenize": False}
+        sampling = [SamplingParams(max_tokens=new, **more) for new in replies]
         return self._llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
 
     def likeliest(self, prompt: list[int]) -> dict[int, float]:
-        entries = self.generate([prompt], 4, logprobs=20)[0].outputs[0].logprobs[0]
+        entries = self.generate([prompt], [4], logprobs=20)[0].outputs[0].logprobs[0]
         return {token: entry.logprob for token, entry in entries.items()}
 
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()
+
+
+class VllmOnMixedLoads(Vllm):
+    """vLLM in the caller's process, with its own defaults. Its weights and KV cache share a fixed memory."""
+
+    def __init__(self, model: str, quantization: str | None, arguments: Namespace) -> None:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        super().__init__(model, quantization, arguments)
+
+    def _settings(self, model: str, arguments: Namespace) -> dict[str, Any]:
+        memory = {"worker_cls": "workers.BudgetedWorker", "kv_cache_memory_bytes": round(arguments.memory * 1e9)}
+        return SETTINGS | memory | {"max_model_len": 16384, "max_cudagraph_capture_size": None}
 
 
 class Sglang:
@@ -66,21 +83,21 @@ class Sglang:
             grammar_backend="none",
             log_level="info",
         )
-        self.gpu = get_device_name()
+        self.gpu, self.facts = get_device_name(), {}
 
-    def generate(self, prompts: list[list[int]], new: int, **more: Any) -> Any:
-        sampling = {"temperature": 0, "max_new_tokens": new, "ignore_eos": True}
+    def generate(self, prompts: list[list[int]], replies: list[int], **more: Any) -> Any:
+        sampling = [{"temperature": 0, "max_new_tokens": new, "ignore_eos": True} for new in replies]
         answers = self._engine.generate(input_ids=prompts, sampling_params=sampling, **more)
-        if any(answer["meta_info"]["completion_tokens"] != new for answer in answers):
+        if [answer["meta_info"]["completion_tokens"] for answer in answers] != replies:
             raise SystemExit("SGLang cut an answer short, so its time would mean nothing.")
         return answers
 
     def likeliest(self, prompt: list[int]) -> dict[int, float]:
-        (answer,) = self.generate([prompt], 4, return_logprob=True, top_logprobs_num=20)
+        (answer,) = self.generate([prompt], [4], return_logprob=True, top_logprobs_num=20)
         return {token: logprob for logprob, token, _ in answer["meta_info"]["output_top_logprobs"][0]}
 
     def close(self) -> None:
         self._engine.shutdown()
 
 
-HOSTS = {"vllm": Vllm, "sglang": Sglang}
+HOSTS = {"vllm": Vllm, "vllm-mixed": VllmOnMixedLoads, "sglang": Sglang}

@@ -27,7 +27,7 @@ from comparison import CHECKED_PROMPT, SETTINGS, Result, compare, rate, report, 
 
 SHARE = 0.9
 FLAGS = [
-    *("--host", "127.0.0.1", "--worker-cls", "gated_worker.GatedWorker"),
+    *("--host", "127.0.0.1", "--worker-cls", "workers.GatedWorker"),
     *("--skip-tokenizer-init", "--no-enable-prefix-caching", "--disable-uvicorn-access-log"),
     *(f"--{name.replace('_', '-')}={json.dumps(value)}" for name, value in SETTINGS.items()),
 ]
@@ -68,9 +68,9 @@ class Server:
             raise SystemExit(f"The {self.engine} server cut an answer short, so its time would mean nothing.")
         return reply["choices"][0]
 
-    def generate(self, prompts: list[list[int]], new: int) -> None:
+    def generate(self, prompts: list[list[int]], replies: list[int]) -> None:
         with ThreadPoolExecutor(len(prompts)) as clients:
-            list(clients.map(lambda prompt: self.complete(prompt, new), prompts))
+            list(clients.map(self.complete, prompts, replies))
 
     def measure(self, cases: list[str]) -> Result:
         (tokens,) = re.findall(r'kv_cache_size_tokens="(\d+)"', self.request("GET", "/metrics").text)
@@ -81,7 +81,7 @@ class Server:
 
 
 def start(servers: list[Server]) -> None:
-    """Leads them through the gates of gated_worker.py."""
+    """Leads them through the gates of workers.py."""
     for server in servers:
         server.wait_until((server.folder / "imported").exists)
     for server in servers:

@@ -60,8 +60,10 @@ def main() -> None:
     parser.add_argument("kind", choices=CONFIGS)
     parser.add_argument("out", type=Path)
     parser.add_argument("--weights", default=DEFAULT_SOURCE)
+    parser.add_argument("--layers", type=int, help="fewer, to try something out")
     arguments = parser.parse_args()
     config, pool = COMMON | CONFIGS[arguments.kind], WeightPool(arguments.weights, "cpu")
+    config["num_hidden_layers"] = arguments.layers or config["num_hidden_layers"]
     table = config["vocab_size"], config["hidden_size"]
     shards = [{"model.embed_tokens": table}, {"lm_head": table, "model.norm": table[1:]}]
     for layer in range(config["num_hidden_layers"]):

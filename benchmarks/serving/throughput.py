@@ -2,7 +2,8 @@
 
 python benchmarks/serving/throughput.py MODEL...
 
-A case is sequences x prompt tokens + new tokens. Engines start side by side, and are then timed one at a time.
+A case is sequences x prompt tokens + new tokens or, with --host vllm-mixed, a load of mixed lengths.
+Engines start side by side, and are then timed one at a time.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import sys
 from contextlib import ExitStack, closing
 from multiprocessing.connection import Connection
 
-from comparison import CHECKED_PROMPT, Result, compare, rate, report, variables
+from comparison import CHECKED_PROMPT, LOADS, Result, compare, rate, report, variables
 from offline import HOSTS
 
 CASES = ["1x128+128", "8x128+128", "32x128+128", "64x128+128", "128x128+128", "256x32+128", "32x1024+256", "8x4096+1"]
@@ -26,7 +27,8 @@ def serve(model: str, engine: str, arguments: argparse.Namespace, pipe: Connecti
         likeliest = host.likeliest(CHECKED_PROMPT)
         pipe.send(host.gpu)
         pipe.recv()
-        pipe.send(Result({case: rate(host.generate, case, runs=2) for case in arguments.cases}, likeliest, {}))
+        rates = {case: rate(host.generate, case, runs=1 if case in LOADS else 2) for case in arguments.cases}
+        pipe.send(Result(rates, likeliest, host.facts))
 
 
 def measure(model: str, arguments: argparse.Namespace) -> tuple[str, dict[str, Result]]:
@@ -51,15 +53,17 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--host", choices=HOSTS, default="vllm")
     parser.add_argument("--attention", help="the host's name for an attention back end")
-    parser.add_argument("--layouts", nargs="+", default=["compact", "fast"])
-    parser.add_argument("--cases", nargs="+", default=CASES)
+    parser.add_argument("--layouts", nargs="+", default=["compact", "fast"], help="`fast:bf16` also names a KV cache")
+    parser.add_argument("--cases", nargs="+")
     parser.add_argument("--cache", type=int, default=44_000, help="tokens of KV cache")
+    parser.add_argument("--memory", type=float, default=68, help="for vllm-mixed, the GB of weights and KV cache")
     arguments, rows = parser.parse_args(), []
+    arguments.cases = arguments.cases or (list(LOADS) if arguments.host == "vllm-mixed" else CASES)
     for model in arguments.models:
         gpu, results = measure(model, arguments)
         rows += compare(model, results)
     attention = f" Attention is {arguments.attention}." if arguments.attention else ""
-    method = f"{HOSTS[arguments.host].__doc__}{attention} Each figure is the better of two runs."
+    method = f"{HOSTS[arguments.host].__doc__}{attention} A mixed load runs once, and other cases twice."
     report(arguments.host, gpu, method, rows)
 
 
