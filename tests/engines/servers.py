@@ -30,7 +30,7 @@ ON_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # one process fewer to start
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_CPU_SIM_MULTI_NUMA": "1",  # or each rank would need a NUMA node
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # if unset, each rank needs a NUMA node; if 1, its threads must be bound
     "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
     "TRITON_INTERPRET": "1",
 }

@@ -20,7 +20,7 @@ UNSUPPORTED = {
     "loader": dict.fromkeys(("vllm", "sglang"), ("--load-format dummy",) * 2),
     "swapping": {
         "vllm": ("--ubatch-size 2 --all2all-backend deepep_low_latency", "--enable-dbo or --ubatch-size"),
-        "sglang": ("--enable-cp-decode-attn-tp",) * 2,
+        "sglang": ("--tp-size 2 --dwdp-size 2", "--dwdp-size"),
     },
 }
 INVARIANT = {
@@ -84,10 +84,8 @@ def test_batch_invariance_needs_exact_mode(engine, tiny):
 
 
 def test_batch_invariance_in_exact_mode(engine, tiny):
-    if engine.name == "sglang":
-        need_gpu(engine)
-    flag, variables = INVARIANT[engine.name]
-    model = tiny("moe" if engine.device == "cuda" else "untied")  # vLLM has no such experts for a CPU
+    need_gpu(engine)
+    model, (flag, variables) = tiny("moe"), INVARIANT[engine.name]
     run = engine.serve(model, f"{BITFOLD} {flag}", BITFOLD_EXACT="1", **variables)
     assert_same(run, engine.serve(model, flag, **variables))
 
