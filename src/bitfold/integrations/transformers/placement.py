@@ -1,6 +1,7 @@
 """Decides, from packed sizes, which device holds each weight and in which layout."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class Placement:
     layout: str
     device_map: Any  # a dict, or the name of one of accelerate's strategies until `plan` has run
     max_memory: dict[Any, Any] | None
+    unplaced: tuple[str, ...] = ()  # weights that rest and run on the CPU, with no entry in the map
 
     @classmethod
     def choose(cls, checkpoint: Checkpoint, device: Any, layout: str, device_map: Any, max_memory: Any) -> "Placement":
@@ -57,7 +59,7 @@ class Placement:
                 f"Part of {self.checkpoint.name} would have to stay on disk, and Bitfold offloads only to the CPU. "
                 "Allow more in max_memory, or choose a smaller model."
             )
-        return {usable_device(place) for place in self.device_map.values()}
+        return {usable_device(place) for place in self.device_map.values()} | ({CPU} if self.unplaced else set())
 
     def _weights(self) -> int:
         return sum(info.nbytes for info in self.checkpoint.tensors.values()) // 2
@@ -80,6 +82,10 @@ class Placement:
         """Turns a strategy into a map. `sizes` is the quantizer, which transformers asks for each weight's size."""
         if isinstance(self.device_map, str):
             self.device_map = _get_device_map(model, self.device_map, self.max_memory or self._budget(), sizes)
+        # transformers leaves these out where no GPU has room, and the model then brings its inputs to them.
+        optional = tuple(f".{name}" for name in getattr(model, "_no_placement_params", None) or ())
+        names = (name for name, _ in chain(model.named_parameters(), model.named_buffers()))
+        self.unplaced = tuple(name for name in names if f".{name}".endswith(optional) and self._entry(name) is None)
         self._places()
 
     def _budget(self) -> dict[Any, int]:
@@ -90,11 +96,16 @@ class Placement:
         return budget | {"cpu": native.free_bytes(CPU)}
 
     def device_of(self, name: str) -> torch.device:
-        while name not in self.device_map:
-            if not name:
-                raise ArgumentError("The device_map leaves some weights without a device. Add an entry for ''.")
+        if name in self.unplaced:
+            return CPU
+        if (entry := self._entry(name)) is None:
+            raise ArgumentError("The device_map leaves some weights without a device. Add an entry for ''.")
+        return usable_device(self.device_map[entry])
+
+    def _entry(self, name: str) -> str | None:
+        while name and name not in self.device_map:
             name = name.rpartition(".")[0]
-        return usable_device(self.device_map[name])
+        return name if name in self.device_map else None
 
     def only_gpu(self) -> torch.device | None:
         """The GPU, if one takes every weight."""
@@ -103,7 +114,7 @@ class Placement:
 
     def offloaded(self, name: str) -> bool:
         """Whether the weight rests on the CPU and visits a GPU for each use."""
-        return self.device_of(name) == CPU and len(self._places()) > 1
+        return name not in self.unplaced and self.device_of(name) == CPU and len(self._places()) > 1
 
     def finish(self, model: Any) -> None:
         """Moves what transformers itself made, such as rotary tables, and hooks up a model that spans devices."""
