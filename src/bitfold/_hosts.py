@@ -13,6 +13,7 @@ _PACKED = "bitfold._core.tensor"  # a process that never imports it holds no pac
 
 # Each plug-in, which does its work as it is imported, and the modules that it waits for.
 _PLUG_INS = {
+    "bitfold.integrations.modules": {"bitfold.nn"},
     "bitfold.integrations.transformers.method": {"transformers.quantizers"},
     "bitfold.integrations.diffusers.method": {"diffusers.quantizers"},
     "bitfold.integrations.transformers.entry": {"transformers.modeling_utils"},

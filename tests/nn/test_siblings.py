@@ -16,7 +16,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bitfold
-from bitfold.nn import siblings, summarize
+from bitfold.integrations.modules.transformers import PARENTS
+from bitfold.nn import summarize
 from support.torch_helpers import assert_accurate, attention, block, distance, native_calls, random, same_bits
 
 MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
@@ -268,13 +269,13 @@ def test_each_listed_parent_gives_its_input_untouched_to_each_sibling_once():
     seen = set()
     for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
         text = path.read_text()
-        for name in set(re.findall(r"(?m)^class (\w+)\(", text)) & siblings.PARENTS.keys():
+        for name in set(re.findall(r"(?m)^class (\w+)\(", text)) & PARENTS.keys():
             source = re.search(rf"(?ms)^class {name}\(.*?(?=^[@cd]|\Z)", text)[0]
             (forward,) = (node for node in ast.parse(source).body[0].body if getattr(node, "name", "") == "forward")
-            x, waiting = forward.args.args[1].arg, {*siblings.PARENTS[name]}
+            x, waiting = forward.args.args[1].arg, {*PARENTS[name]}
             for statement in forward.body[bool(ast.get_docstring(forward)) :]:
                 line = ast.unparse(statement)
-                for layer in siblings.PARENTS[name]:
+                for layer in PARENTS[name]:
                     if f"self.{layer}(" in line:
                         assert not isinstance(statement, ast.If) and line.count(f"self.{layer}({x})") == 1, name
                         waiting.remove(layer)
@@ -282,4 +283,4 @@ def test_each_listed_parent_gives_its_input_untouched_to_each_sibling_once():
                 assert not waiting or not re.search(rf"\b{x}\b(?!\.shape|\.size\()", line), name
             assert not waiting, name
             seen.add(name)
-    assert len(seen) > 0.9 * len(siblings.PARENTS)
+    assert len(seen) > 0.9 * len(PARENTS)

@@ -100,7 +100,8 @@ class MergedGemmHook(siblings.Hook):
         self.names = tuple(names)
 
     def __call__(self, parent: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        x = args[0] if args else kwargs.get("hidden_states")
+        keyword = siblings.input_name(type(parent)) or ""
+        x = args[0] if args else kwargs.get(keyword)
         if not stock.is_ordinary(x) or not siblings.untouched(parent, 1) or not stock.has_own_linear():
             return None
         weights: list[Any] = []
@@ -115,7 +116,7 @@ class MergedGemmHook(siblings.Hook):
             biases.append(layer._parameters["bias"])
         run = torch.ops.bitfold.with_product if torch.compiler.is_dynamo_compiling() else _with_product
         x = run(x, weights, biases)
-        return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": x})
+        return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, keyword: x})
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "MergedGemmHook":
         """A module's hooks are copied before its children."""

@@ -24,7 +24,7 @@ calls = _Calls()
 
 @stable
 def call_depth_mixin(host: type[nn.Module]) -> dict[str, Any]:
-    """Wraps the call, and not `forward`, which accelerate may have bound already."""
+    """Wraps the call, and not `forward`, which a hook may have bound already."""
 
     def _call_impl(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():

@@ -10,11 +10,10 @@ from typing import Any
 from torch import nn
 
 from bitfold._pickles import stable
+from bitfold.nn import extensions
 
 # Gives the members to add. It is called with the host class, and must be `stable` so that modules can be pickled.
 Members = Callable[..., dict[str, Any]]
-
-_KEPT = ("__module__", "__qualname__", "__doc__", "config_class")
 
 
 @cache
@@ -25,7 +24,7 @@ def _subclass(host: Any, members: Members, args: tuple[Any, ...]) -> type[nn.Mod
         return rebuild_module, recipe, self.__getstate__()
 
     # The name stays, since device maps and adapters find modules by it.
-    kept = {name: getattr(host, name) for name in _KEPT if hasattr(host, name)}
+    kept = {name: getattr(host, name) for name in extensions.class_attributes if hasattr(host, name)}
     own = {"_bitfold_recipe": recipe, "__reduce_ex__": reduce}
     return type(host.__name__, (host,), kept | members(host, *args) | own)
 

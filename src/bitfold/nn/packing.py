@@ -13,7 +13,7 @@ from bitfold._core.tensor.packed import pack_strided
 from bitfold._core.tensor.store import Store
 from bitfold.config import BitfoldConfig, matches, reason_to_keep
 from bitfold.errors import ArgumentError, OutOfMemoryError
-from bitfold.nn import adapters, experts, linear, siblings
+from bitfold.nn import extensions, linear, siblings
 from bitfold.nn.slots import Slot, mark_skipped, slots
 from bitfold.nn.summary import brief, report
 from bitfold.tensor import PackedTensor
@@ -100,8 +100,9 @@ class Packer:
         for slot in self.slots:
             if any(map(self.config.skips, slot.names)):
                 mark_skipped(slot.get())
-        adopt_layers(self.root)
-        adapters.prepare(self.root)
+        _swap_in_packed_layers(self.root)
+        for hook in extensions.model_hooks:
+            hook(self.root)
         heap.trim()
 
     def _pack(self, parent: nn.Module, run: list[Slot]) -> None:
@@ -141,15 +142,15 @@ class Packer:
         return size <= room
 
     def _pack_alone(self, slot: Slot, weight: Tensor, device: torch.device) -> None:
-        """Packs the weight if that makes it smaller. A pack that suits is used as it is."""
+        """Packs the weight if that makes it smaller. A pack of the right layout and order is used as it is."""
         layout, exact, requires_grad = self._layout_on(device), self.config.exact, slot.get().requires_grad
         # Exact mode keeps the source's strides and `requires_grad`, because torch's choice of kernel depends on both.
         transposed = slot.multiplied_transposed() and not exact
         if isinstance(weight, PackedTensor):
             alone = weight.numel() == weight._store.header.rows * weight._store.header.cols and not weight._is_slice
-            suits = alone and weight.pack_layout == layout and (weight.mT if transposed else weight).is_contiguous()
+            reusable = alone and weight.pack_layout == layout and (weight.mT if transposed else weight).is_contiguous()
             weight = weight.detach().to(device)  # a slice arrives unpacked
-            weight = weight.unpack() if isinstance(weight, PackedTensor) and not suits else weight
+            weight = weight.unpack() if isinstance(weight, PackedTensor) and not reusable else weight
         if not isinstance(weight, PackedTensor):
             arranged = weight.detach().mT.contiguous().mT if transposed else weight
             packed = pack_strided(arranged.to(device), abi.LAYOUTS[layout])
@@ -162,14 +163,15 @@ class Packer:
         slot.set(weight, requires_grad and exact)
 
 
-def adopt_layers(root: nn.Module) -> None:
-    """Gives the layers that have a faster way to use packed weights that way."""
+def _swap_in_packed_layers(root: nn.Module) -> None:
+    """Gives each layer with a packed weight a `forward` that multiplies by it directly, where there is one."""
     for module in root.modules():
         if any(isinstance(weight, PackedTensor) for weight in module._parameters.values()):
             if type(module) is nn.Linear:
                 module.__class__ = linear.PackedLinear
-            elif experts.projections(module):
-                experts.adopt(module)
+            else:
+                for hook in extensions.layer_hooks:
+                    hook(module)
 
 
 def _pack_in_place(root: nn.Module, config: BitfoldConfig) -> None:
@@ -243,7 +245,7 @@ def compress(
             f"free some memory and call compress again{other}."
         ) from None
     finally:
-        adopt_layers(root)
+        _swap_in_packed_layers(root)
     for adapt in _hosts.after_compress:
         adapt(root, config)
     report(root)

@@ -7,58 +7,43 @@ from torch import nn
 
 from bitfold._core import torch_compat
 from bitfold.formats import STRIP_ROWS
-from bitfold.nn import stock
-
-_ATTENTIONS = """
-Apertus Arcee CLIP Cohere Cohere2 Ernie4_5 Ernie4_5_Moe Exaone4 Gemma Gemma2 Gemma3 Glm Glm4 Glm4Moe GptOss GPTJ Granite
-GraniteMoe GraniteMoeHybrid Helium HunYuanDenseV1 Jamba Lfm2 Llama Llama4Text Ministral Ministral3 Mistral Mixtral
-Nemotron Olmo Olmo2 Olmo3 Olmoe OPT Phi Phimoe Qwen2 Qwen2Moe Qwen2VL Qwen2_5_VL Qwen3 Qwen3Moe Qwen3Next Qwen3VLText
-Qwen3VLMoeText Qwen3_5 Qwen3_5Moe SeedOss Siglip SmolLM3 StableLm Starcoder2
-"""
-_MLPS = """
-Cohere Cohere2 DeepseekV2 DeepseekV3 Ernie4_5 Ernie4_5_Moe Exaone4 Gemma Gemma2 Gemma3 Gemma3nText Gemma4Text Glm4Moe
-Granite Helium HunYuanDenseV1 Jamba Llama Llama4Text Ministral Ministral3 Mistral Olmo Olmo2 Olmo3 Olmoe Qwen2 Qwen2Moe
-Qwen2_5_VL Qwen3 Qwen3Moe Qwen3Next Qwen3VLText Qwen3VLMoeText Qwen3_5 Qwen3_5Moe SeedOss SmolLM3 StableLm
-"""
-
-# transformers' classes that give their first argument, untouched, to each of these layers exactly once.
-PARENTS: dict[str, tuple[str, ...]] = {
-    **{f"{family}Attention": ("q_proj", "k_proj", "v_proj") for family in _ATTENTIONS.split()},
-    **{f"{family}MLP": ("gate_proj", "up_proj") for family in _MLPS.split()},
-    **{f"{family}SelfAttention": ("query", "key", "value") for family in ("Bert", "Roberta", "XLMRoberta")},
-    **{f"{family}DenseGatedActDense": ("wi_0", "wi_1") for family in ("T5", "UMT5")},
-    "Lfm2MLP": ("w1", "w3"),
-}
-# These run after the last sibling, so changes to them do not matter.
-_LATER = ("o_proj", "down_proj")
+from bitfold.nn import extensions, stock
 
 
 class Hook:
     """Marks the hook that makes a parent's merged product, which is no change to the parent."""
 
 
-def _listed(kind: type) -> tuple[str, ...]:
-    return PARENTS.get(kind.__name__, ()) if kind.__module__.startswith("transformers.models.") else ()
+def _siblings_of(kind: type) -> tuple[str, ...]:
+    parent = extensions.parents.get(kind.__name__)
+    return parent.siblings if parent and kind.__module__.startswith(parent.package) else ()
 
 
 @torch_compat.constant_when_compiled
-def _is_listed(kind: type) -> bool:
-    return bool(_listed(kind))
+def input_name(kind: type) -> str | None:
+    """The keyword under which a listed parent takes its input, or None for any other class."""
+    return extensions.parents[kind.__name__].input_name if _siblings_of(kind) else None
+
+
+@torch_compat.constant_when_compiled
+def _runs_later(kind: type, child: str) -> bool:
+    return child in extensions.parents[kind.__name__].later
 
 
 def layer_of(parent: nn.Module, name: str) -> Any:
-    """The layer of that name, or the one under its LoRA adapter, which is given the same input."""
+    """The layer of that name, or the one under its adapter, which is given the same input."""
     child: Any = parent._modules.get(name)
-    return child._modules.get("base_layer") if type(child).__module__ == "peft.tuners.lora.layer" else child
+    inner = extensions.wrappers.get(type(child).__module__)
+    return child._modules.get(inner) if inner else child
 
 
 def untouched(parent: nn.Module, own_hooks: int = 0) -> bool:
     """Whether only listed code can run between the start of a call of `parent` and its last sibling."""
-    if len(parent._forward_pre_hooks) > own_hooks or torch_compat.has_global_hooks() or not _is_listed(type(parent)):
+    if len(parent._forward_pre_hooks) > own_hooks or torch_compat.has_global_hooks() or not input_name(type(parent)):
         return False
     if not _is_plain(parent):
         return False
-    modules = [child for name, child in parent._modules.items() if name not in _LATER]
+    modules = [child for name, child in parent._modules.items() if not _runs_later(type(parent), name)]
     while modules:
         if (module := modules.pop()) is not None:
             if module._forward_pre_hooks or module._forward_hooks or not _is_plain(module):
@@ -70,13 +55,13 @@ def untouched(parent: nn.Module, own_hooks: int = 0) -> bool:
 def _is_plain(module: nn.Module) -> bool:
     if module._backward_hooks or module._backward_pre_hooks or module.__dict__.get("inplace"):
         return False
-    return stock.runs_own_forward(module) or stock.only_placed(module)
+    return stock.runs_own_forward(module) or any(check(module) for check in extensions.transparent_forward_checks)
 
 
 def find(root: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Linear]]]:
     """Each parent, with the run of its layers that may be merged."""
     for parent in root.modules():
-        layers = [layer_of(parent, name) for name in _listed(type(parent))]
+        layers = [layer_of(parent, name) for name in _siblings_of(type(parent))]
         if not layers or not all(isinstance(layer, nn.Linear) and "forward" not in vars(layer) for layer in layers):
             continue
         # A sibling on its own multiplies whole strips of the pack.

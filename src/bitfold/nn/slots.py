@@ -6,10 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from bitfold.config import SKIPPED, BitfoldConfig, reason_to_keep
-from bitfold.nn import experts
+from bitfold.nn import extensions
 from bitfold.tensor import PackedTensor
-
-_ADAPTERS = ("lora_", "modules_to_save")
 
 
 def reason_to_skip(name: str, owner: nn.Module, weight: Tensor) -> str | None:
@@ -18,7 +16,7 @@ def reason_to_skip(name: str, owner: nn.Module, weight: Tensor) -> str | None:
         return reason
     if type(weight) is not PackedTensor and (type(weight) is not nn.Parameter or weight.layout != torch.strided):
         return "a special kind of tensor"
-    if any(word in name for word in _ADAPTERS):
+    if any(word in name for word in extensions.adapter_words):
         return "an adapter's weight"
     if isinstance(owner, nn.RNNBase) or getattr(owner, "max_norm", None) is not None:
         return "rewritten by its module"
@@ -47,7 +45,7 @@ class Slot:
 
     def set(self, weight: Tensor, requires_grad: bool) -> None:
         parameter = nn.Parameter(weight, requires_grad)
-        parameter._is_hf_initialized = True  # type: ignore[attr-defined]
+        vars(parameter).update(extensions.parameter_marks)
         for owner, name in self.places:
             owner._parameters[name] = parameter
 
@@ -57,13 +55,7 @@ class Slot:
 
     def multiplied_transposed(self) -> bool:
         """Whether the module computes x W, with W as [..., inputs, outputs]."""
-        owner, name = self.places[0]
-        if name in experts.projections(owner):
-            return bool(owner.is_transposed)
-        up, down = (owner._parameters.get(each) for each in ("gate_up_proj", "down_proj"))
-        if name in ("gate_up_proj", "down_proj") and up is not None and down is not None and down.dim() == 3:
-            return up.shape[1:] == (down.shape[2], 2 * down.shape[1])  # experts with a `bmm` of their own
-        return type(owner).__name__ == "Conv1D" and self.get().dim() == 2
+        return any(check(*self.places[0]) for check in extensions.transposed_weight_checks)
 
 
 def slots(root: nn.Module) -> list[Slot]:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.overrides import has_torch_function_unary
 
 from bitfold._core import torch_compat
+from bitfold.nn.extensions import trusted_packages
 
-_LIBRARIES = {"bitfold", "peft", "torch", "transformers"}
-# What those wrap their own functions in, or call by a global name.
-_TOOLS = {"builtins", "contextlib", "copy", "functools", "inspect", "kernels", "math", "typing"}
+# What trusted packages wrap their own functions in, or call by a global name.
+_TOOLS = {"builtins", "contextlib", "copy", "functools", "inspect", "math", "typing"}
 
 
 def homes(function: Any) -> Iterator[str]:
@@ -35,7 +35,7 @@ def homes(function: Any) -> Iterator[str]:
 
 
 def is_stock(function: Any) -> bool:
-    return all(home.partition(".")[0] in _LIBRARIES | _TOOLS for home in homes(function))
+    return all(home.partition(".")[0] in trusted_packages | _TOOLS for home in homes(function))
 
 
 @lru_cache(maxsize=1024)
@@ -55,7 +55,9 @@ def has_own(kind: Any, name: str = "forward") -> bool:
 
 def has_foreign_mode() -> bool:
     """Whether a user's `TorchFunctionMode` is on. torch's own set a default device, or trace."""
-    return any(type(mode).__module__.partition(".")[0] not in _LIBRARIES for mode in torch_compat.function_modes())
+    return any(
+        type(mode).__module__.partition(".")[0] not in trusted_packages for mode in torch_compat.function_modes()
+    )
 
 
 @torch_compat.constant_when_compiled
@@ -80,15 +82,3 @@ def is_ordinary(x: Any) -> TypeGuard[Tensor]:
 
 def runs_own_forward(module: nn.Module) -> bool:
     return "forward" not in module.__dict__ and has_own(type(module))
-
-
-def only_placed(module: Any) -> bool:
-    """Whether accelerate has wrapped the module's own `forward`, just to move its input to the module's device."""
-    hook, kind = module.__dict__.get("_hf_hook"), type(module)
-    return (
-        type(hook).__name__ == "AlignDevicesHook"
-        and not module._hf_hook.offload
-        and next(homes(module.forward)) == "accelerate.hooks"
-        and getattr(module._old_forward, "__func__", None) is kind.forward
-        and has_own(kind)
-    )

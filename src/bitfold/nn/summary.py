@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from bitfold.nn import extensions
 from bitfold.nn.slots import reason_unpacked
 from bitfold.tensor import PackedTensor
 
@@ -49,9 +50,11 @@ class Summary:
 
 
 def resting(owner: nn.Module, name: str, weight: Tensor) -> Tensor:
-    """accelerate leaves a meta tensor in place of an offloaded one."""
-    offloaded = getattr(getattr(owner, "_hf_hook", None), "weights_map", None)
-    return offloaded[name] if weight.is_meta and offloaded is not None else weight
+    """The weight, or its real value if offloading has left a meta tensor in its place."""
+    for find in extensions.offloaded_weight_finders if weight.is_meta else ():
+        if (found := find(owner, name)) is not None:
+            return found
+    return weight
 
 
 def summarize(module: nn.Module) -> Summary:

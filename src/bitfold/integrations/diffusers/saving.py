@@ -12,11 +12,11 @@ from bitfold._core import torch_compat
 from bitfold.config import BitfoldConfig
 from bitfold.errors import ArgumentError
 from bitfold.integrations.diffusers.method import DiffusersModelQuantizer, with_mark
+from bitfold.integrations.modules.peft import has_adapters
 from bitfold.integrations.pretrained import saving
 from bitfold.integrations.pretrained.members import has_packs
 from bitfold.integrations.pretrained.origin import origin_of
 from bitfold.integrations.savers import unpacked
-from bitfold.nn.adapters import has_adapters
 
 
 def _save(own: Callable[..., Any], model: Any, options: dict[str, Any], packed: bool) -> Any:

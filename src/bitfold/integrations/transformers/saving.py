@@ -14,12 +14,12 @@ from transformers.core_model_loading import revert_weight_conversion
 from bitfold.checkpoint import guard, inventory
 from bitfold.config import BitfoldConfig
 from bitfold.errors import ArgumentError
+from bitfold.integrations.modules.peft import has_adapters
 from bitfold.integrations.pretrained import saving
 from bitfold.integrations.pretrained.members import has_packs, is_adapted
 from bitfold.integrations.pretrained.origin import origin_of
 from bitfold.integrations.savers import unpacked
 from bitfold.integrations.transformers.method import TransformersQuantizer
-from bitfold.nn.adapters import has_adapters
 from bitfold.tensor import PackedTensor, standalone
 
 

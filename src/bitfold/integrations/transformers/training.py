@@ -8,8 +8,8 @@ from torch import nn
 
 from bitfold._pickles import stable
 from bitfold.errors import ArgumentError
+from bitfold.integrations.modules.peft import has_adapters
 from bitfold.integrations.pretrained.members import Weak
-from bitfold.nn.adapters import has_adapters
 from bitfold.tensor import PackedTensor
 
 

@@ -14,8 +14,9 @@ from transformers import DynamicCache, GenerationMixin, masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
+from bitfold.integrations.modules import experts
 from bitfold.integrations.transformers.cache_layers import ORDINARY
-from bitfold.nn import experts, mixins, stock
+from bitfold.nn import mixins, stock
 
 # What transformers' loop calls on every step, and Bitfold's does not.
 _LOOP = ["_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"]

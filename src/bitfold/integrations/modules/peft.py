@@ -1,4 +1,4 @@
-"""Keeps packs out of an adapter's file, which must open without Bitfold."""
+"""PEFT's adapters. Their files must open without Bitfold, so no pack may get into one."""
 
 from contextlib import suppress
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bitfold._pickles import stable
+from bitfold.nn import extensions
 from bitfold.tensor import PackedTensor
 
 
@@ -28,6 +29,12 @@ def unpack_adapter_weights(root: Any, state: dict[str, Tensor], prefix: str, met
             state[name] = value.view_as(value)
 
 
-def prepare(root: nn.Module) -> None:
+def _watch_state_dict(root: nn.Module) -> None:
     if unpack_adapter_weights not in root._state_dict_hooks.values():
         root.register_state_dict_post_hook(unpack_adapter_weights)
+
+
+extensions.model_hooks.append(_watch_state_dict)
+extensions.adapter_words.extend(("lora_", "modules_to_save"))
+extensions.wrappers["peft.tuners.lora.layer"] = "base_layer"
+extensions.trusted_packages.add("peft")
