@@ -1,7 +1,7 @@
 """The layouts and their sizes. Imports no torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from bitfold.errors import ArgumentError
 
@@ -19,6 +19,17 @@ MOST_BITS = {"compact": 11.0, "fast": 12.2}
 def check_layout(layout: str) -> None:
     if layout != "auto" and layout not in LAYOUTS:
         raise ArgumentError(f"There is no layout {layout!r}. Choose 'compact', 'fast' or 'auto'.")
+
+
+def choose_layout(asked: str, stored: str | None = None, for_device: Callable[[], str] | None = None) -> str:
+    """Settles "auto": a packed checkpoint keeps its `stored` layout, and otherwise `for_device` decides.
+
+    Without that, as for a file or a model that one device cannot hold, it is the smallest.
+    """
+    check_layout(asked)
+    if asked != "auto":
+        return str(asked)
+    return stored or (for_device() if for_device else "compact")
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:

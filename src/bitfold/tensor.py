@@ -11,20 +11,9 @@ from bitfold._core.tensor import products
 from bitfold._core.tensor.packed import PackedTensor, pack_strided
 from bitfold._core.tensor.store import Store
 from bitfold.errors import ArgumentError
-from bitfold.formats import check_layout
+from bitfold.formats import choose_layout
 
 __all__ = ["PackedTensor", "grouped_linear", "linear", "pack"]
-
-
-def choose_layout(layout: str, device: torch.device, weights: int, free_bytes: int | None = None) -> str:
-    """Checks a layout's name, and settles "auto" for this many weights."""
-    check_layout(layout)
-    if layout != "auto":
-        return str(layout)
-    if device.type == "cpu" and torch.cuda.device_count():
-        return "compact"  # Such weights are most likely waiting for the GPU, whose memory is short.
-    free_bytes = native.free_bytes(device) if free_bytes is None else free_bytes
-    return abi.LAYOUT_NAMES[abi.choose_layout(native.ordinal(device), weights, free_bytes)]
 
 
 def pack(weight: Tensor, layout: str = "auto") -> PackedTensor:
@@ -37,7 +26,7 @@ def pack(weight: Tensor, layout: str = "auto") -> PackedTensor:
         )
     if weight.layout != torch.strided or not weight.dim():
         raise ArgumentError("Only a dense tensor with at least one dimension can be packed.")
-    number = abi.LAYOUTS[choose_layout(layout, weight.device, weight.numel())]
+    number = abi.LAYOUTS[choose_layout(layout, for_device=lambda: native.best_layout(weight.device, weight.numel()))]
     return pack_strided(weight.unpack() if isinstance(weight, PackedTensor) else weight.contiguous(), number)
 
 

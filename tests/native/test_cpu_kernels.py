@@ -12,7 +12,7 @@ import torch
 
 from bitfold import BitfoldError
 from bitfold._core import abi
-from bitfold.tensor import choose_layout
+from bitfold._core.native import best_layout
 from support import packing, reference, samples
 from support.forge import forge
 from support.samples import to_bits, to_floats
@@ -66,7 +66,7 @@ def assert_close(y, x, weights):
 def test_auto_takes_fast_where_compact_is_slow_and_there_is_room(kernels, monkeypatch):
     def chosen(gpus, free_bytes):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-        return choose_layout("auto", torch.device("cpu"), 10**9, free_bytes)
+        return best_layout(torch.device("cpu"), 10**9, free_bytes)
 
     assert chosen(0, 2 * 10**9) == ("compact" if kernels == "avx512" else "fast")
     assert chosen(0, 15 * 10**8) == chosen(1, 2 * 10**9) == "compact"

@@ -108,3 +108,11 @@ def free_bytes(device: torch.device) -> int:
         free = max(free, psutil.virtual_memory().available)
     cap = int(total * torch.cuda.get_per_process_memory_fraction(index))
     return max(0, min(free + torch.cuda.memory_reserved(index), cap) - torch.cuda.memory_allocated(index))
+
+
+def best_layout(device: torch.device, weights: int, room: int | None = None) -> str:
+    """For this many weights in `room` bytes, by default all that are free."""
+    if device.type == "cpu" and torch.cuda.device_count():
+        return "compact"  # Such weights are most likely waiting for the GPU, whose memory is short.
+    room = free_bytes(device) if room is None else room
+    return abi.LAYOUT_NAMES[abi.choose_layout(ordinal(device), weights, room)]

@@ -15,7 +15,7 @@ from bitfold.checkpoint.manifest import Record
 from bitfold.checkpoint.threads import spread
 from bitfold.config import reason_to_keep
 from bitfold.errors import BitfoldError
-from bitfold.formats import STRIP_ROWS, check_layout, matrix_shape
+from bitfold.formats import STRIP_ROWS, matrix_shape
 
 _SLICE_BYTES = 16 << 20  # the most that is decoded at a time, unless one row is more
 _SAMPLE_ROWS = 384  # the most that the packer copies, to study them
@@ -54,12 +54,6 @@ def fits(rows: int, cols: int, shape: tuple[int, ...]) -> bool:
     """Whether a file may hold a tensor of this shape as a pack of these rows and columns."""
     widths = (shape[-1], math.prod(shape[1:])) if len(shape) > 1 else ()
     return cols in widths and rows * cols == math.prod(shape)
-
-
-def file_layout(layout: str) -> str:
-    """Files are for any device, so "auto" means the smallest."""
-    check_layout(layout)
-    return "compact" if layout == "auto" else layout
 
 
 def sha256(slices: Iterable[Bytes]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bitfold.checkpoint import inventory, numpy_packs
+from bitfold.checkpoint import inventory
 from bitfold.checkpoint.atomic_output import staged
 from bitfold.checkpoint.contents import is_hidden
 from bitfold.checkpoint.file_writer import Output, encode
@@ -15,6 +15,7 @@ from bitfold.checkpoint.guard import CONFIG, SOURCE_CONFIG, guarded
 from bitfold.checkpoint.model import Checkpoint
 from bitfold.checkpoint.restoring import restore_files
 from bitfold.checkpoint.selection import is_weights
+from bitfold.formats import choose_layout
 
 # Told the bytes of source weights that have just been dealt with.
 Progress = Callable[[int], None]
@@ -126,7 +127,7 @@ def pack(source: Checkpoint, out: Path, layout: str = "compact", advance: Progre
 
     If `out` ends in .safetensors it is one file.
     """
-    layout = numpy_packs.file_layout(layout)
+    layout = choose_layout(layout)
     require_packable(source)
     only = _only_file(source, out)
     with staged(out, least_bytes=source_bytes(source) // 2, only=only and out.name) as work:

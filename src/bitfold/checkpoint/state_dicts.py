@@ -17,7 +17,7 @@ from bitfold.checkpoint.finding import check_opens
 from bitfold.checkpoint.header import DTYPES, Entry, header_of
 from bitfold.checkpoint.manifest import Record
 from bitfold.errors import ArgumentError
-from bitfold.formats import LAYOUTS
+from bitfold.formats import LAYOUTS, choose_layout
 
 if TYPE_CHECKING:
     import torch
@@ -92,7 +92,7 @@ def save_file(
     layout: str = "compact",
 ) -> None:
     """Writes one new packed file, taking a tensor at a time from any device. `metadata` is safetensors' own."""
-    layout = numpy_packs.file_layout(layout)
+    layout = choose_layout(layout)
     own = manifest.without_manifest(metadata or {})  # that of a packed file describes that file
     if wrong := [key for key, value in own.items() if not (isinstance(key, str) and isinstance(value, str))]:
         raise ArgumentError(f"Cannot save the metadata {wrong[0]!r}: safetensors takes only strings.")

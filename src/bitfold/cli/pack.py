@@ -8,6 +8,7 @@ import typer
 from bitfold.cli.options import DtypeOption, Layout, Revision
 from bitfold.cli.output import JsonFlag, note, print_json, progress, say, say_left_out, size
 from bitfold.config import reason_to_keep
+from bitfold.formats import choose_layout
 
 if TYPE_CHECKING:
     from bitfold.checkpoint import Checkpoint
@@ -68,7 +69,7 @@ def command(
     dtype: DtypeOption = None,
 ) -> None:
     """Pack a checkpoint into a smaller folder or file, losing nothing."""
-    from bitfold.checkpoint import atomic_output, numpy_packs, packing, resolve
+    from bitfold.checkpoint import atomic_output, packing, resolve
 
     out = out.expanduser()
     atomic_output.check_free(out, for_file=packing.is_one_file(out))
@@ -81,7 +82,7 @@ def command(
     for warning in warnings:
         note(f"Warning: {warning}")
     cast = checkpoint.cast_report()
-    report = _report(checkpoint, resolve(out), numpy_packs.file_layout(layout.value)) | {
+    report = _report(checkpoint, resolve(out), choose_layout(layout.value)) | {
         "copied": []
         if packing.is_one_file(out)
         else [prefix + name for prefix, part in checkpoint.walk() for name in part.files],

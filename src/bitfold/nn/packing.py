@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from bitfold._core.tensor.packed import pack_strided
 from bitfold._core.tensor.store import Store
 from bitfold.config import BitfoldConfig, matches, reason_to_keep
 from bitfold.errors import ArgumentError, OutOfMemoryError
+from bitfold.formats import choose_layout
 from bitfold.nn import extensions, linear, siblings
 from bitfold.nn.slots import Slot, mark_skipped, slots
 from bitfold.nn.summary import brief, report
@@ -181,7 +183,8 @@ def _pack_in_place(root: nn.Module, config: BitfoldConfig) -> None:
     for device in {slot.get().device for slot in chosen}:
         here = [slot.get() for slot in chosen if slot.get().device == device]
         room = native.free_bytes(device) + sum(weight.nbytes for weight in here)
-        layouts[device] = tensor.choose_layout(config.layout, device, sum(weight.numel() for weight in here), room)
+        best = partial(native.best_layout, device, sum(weight.numel() for weight in here), room)
+        layouts[device] = choose_layout(config.layout, for_device=best)
         del here
     for slot in packer.in_order():
         if packer.expects(slot) or (isinstance(slot.get(), PackedTensor) and any(map(config.skips, slot.names))):

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitfold import tensor
 from bitfold._core import native
 from bitfold._pickles import stable
 from bitfold.checkpoint import Checkpoint, CheckpointError, resolve
@@ -21,6 +20,7 @@ from bitfold.checkpoint.header import DTYPES
 from bitfold.checkpoint.selection import PIPELINE_INDEX
 from bitfold.config import BitfoldConfig
 from bitfold.errors import ArgumentError, BitfoldError, OutOfMemoryError
+from bitfold.formats import choose_layout
 from bitfold.integrations.devices import usable_device
 from bitfold.integrations.diffusers.method import current_load
 from bitfold.integrations.pretrained.load import Load, main_dtype, requested
@@ -37,11 +37,10 @@ _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 def with_layout(config: BitfoldConfig, checkpoint: Checkpoint, device: torch.device) -> BitfoldConfig:
     """Settles the layout, once for all of a pipeline's parts, since they share the device."""
-    if config.layout != "auto":
-        return config
     weights = sum(info.nbytes for _, part in checkpoint.walk() for info in part.tensors.values()) // 2
     room = native.free_bytes(device) * 2 // 3  # Activations need far more here than in a language model.
-    return replace(config, layout=checkpoint.stored_layout or tensor.choose_layout("auto", device, weights, room))
+    layout = choose_layout(config.layout, checkpoint.stored_layout, lambda: native.best_layout(device, weights, room))
+    return replace(config, layout=layout)
 
 
 def too_little_memory(checkpoint: Checkpoint, device: torch.device) -> OutOfMemoryError:

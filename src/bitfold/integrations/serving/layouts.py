@@ -10,8 +10,8 @@ from torch import nn
 
 from bitfold import served_layout
 from bitfold._core import abi, native
+from bitfold.formats import choose_layout
 from bitfold.integrations.serving.layers import marked
-from bitfold.tensor import choose_layout
 
 _USUAL_BATCH = 256
 
@@ -33,8 +33,8 @@ def settled_later(
     weights = {getattr(layer, name): layer for layer in model.modules() for name in marked(layer)}
     count = sum(weight.numel() for weight in weights)
     if layout != "auto" or device.type != "cuda":
-        best = choose_layout(layout, device, count)
-        return lambda: (layout == "auto" and stored()) or best
+        best = native.best_layout(device, count)
+        return lambda: choose_layout(layout, stored(), lambda: best)
 
     gpu = abi.get_device_info(native.ordinal(device))
     within_share = (limits.share or served_layout.USUAL_SHARE) * gpu.memory_bytes - torch.cuda.memory_allocated(device)

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from transformers.integrations.accelerate import _get_device_map, accelerate_dispatch, check_and_set_device_map
 
-from bitfold import tensor
 from bitfold._core import native
 from bitfold.checkpoint import Checkpoint
 from bitfold.errors import ArgumentError, OutOfMemoryError
-from bitfold.formats import LEAST_BITS, MOST_BITS
+from bitfold.formats import LEAST_BITS, MOST_BITS, choose_layout
 from bitfold.integrations.devices import CPU, supported, usable_device
 
 _WORKSPACE_BYTES = 512 << 20
@@ -40,14 +39,13 @@ class Placement:
             device_map = "auto"
         device_map = {"": usable_device(device)} if device_map is None else check_and_set_device_map(device_map)
         self = cls(checkpoint, layout, device_map, max_memory)
-        if layout == "auto":
-            self.layout = checkpoint.stored_layout or layout
         if isinstance(device_map, str) or len(places := self._places()) > 1:
-            self.layout = "compact" if self.layout == "auto" else self.layout  # memory is short
+            self.layout = choose_layout(layout, checkpoint.stored_layout)
             return self
         (only,) = places
         free = native.free_bytes(only)
-        self.layout = tensor.choose_layout(self.layout, only, self._weights(), max(0, free - self.largest_bytes()))
+        weights, room = self._weights(), max(0, free - self.largest_bytes())
+        self.layout = choose_layout(layout, checkpoint.stored_layout, lambda: native.best_layout(only, weights, room))
         if (needed := self._least_bytes()) > free:
             detail = f": packed, it needs at least {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free"
             raise too_little_memory(checkpoint.name, only, detail)

@@ -7,9 +7,8 @@ from typing import Any
 
 from bitfold.checkpoint import TensorInfo, casting
 from bitfold.checkpoint.header import DTYPES
-from bitfold.checkpoint.numpy_packs import file_layout
 from bitfold.config import typical_bytes
-from bitfold.formats import TYPICAL_BITS
+from bitfold.formats import TYPICAL_BITS, choose_layout
 from bitfold.reports import units
 from bitfold.reports.fit import gpus, kv_cache, metadata, server
 from bitfold.reports.result import Report, ReportError, choose
@@ -86,7 +85,7 @@ def fit(
     if type(batch) is not int or not 1 <= batch < 2**40:
         raise ReportError(f"The batch must be a whole number of sequences from 1 up, not {batch!r}.")
     tokens = units.parse_tokens(context, "The context")
-    layout = file_layout(layout)
+    layout = choose_layout(layout)
     packed_cache = choose(kv_cache, ("bf16", "packed"), "The KV cache") == "packed"
     cast = casting.is_wanted(dtype)
     model = metadata.read(name_or_path)

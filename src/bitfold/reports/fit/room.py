@@ -3,7 +3,7 @@
 from bitfold._core import native
 from bitfold.checkpoint import Checkpoint
 from bitfold.errors import OutOfMemoryError
-from bitfold.formats import LEAST_BITS
+from bitfold.formats import LEAST_BITS, choose_layout
 from bitfold.integrations.devices import CPU, usable_device
 from bitfold.reports.fit import metadata
 from bitfold.text import size
@@ -18,7 +18,7 @@ def require_room(checkpoint: Checkpoint, device: str, layout: str) -> None:
         return sum(min(each.stored_bytes, each.nbytes * (share if each.dtype == "BF16" else 1)) for each in tensors)
 
     place = usable_device(device)
-    needed, free = least_bytes("compact" if layout == "auto" else layout), native.free_bytes(place)
+    needed, free = least_bytes(choose_layout(layout)), native.free_bytes(place)
     if needed <= free:
         return
     remedy = "Free some, or choose a smaller model: `bitfold fit MODEL` tells what one needs"
