@@ -127,12 +127,12 @@ def test_damage_is_named(file):
 def test_tensors_that_another_library_read_are_checked_and_not_copied(plain, file):
     checkpoint, stored = resolve(file), {name: value.clone() for name, value in load_file(file).items()}
     for name, value in load_file(plain).items():
-        assert same_bits(checkpoint.adopt(name, stored[name], verify=True), value)
-    assert checkpoint.adopt("a.weight", stored["a.weight"]).blob.data_ptr() == stored["a.weight"].data_ptr()
+        assert same_bits(checkpoint.check_and_wrap(name, stored[name], verify=True), value)
+    assert checkpoint.check_and_wrap("a.weight", stored["a.weight"]).blob.data_ptr() == stored["a.weight"].data_ptr()
     for name in ("a.weight", "norm.weight"):
         stored[name].view(torch.uint8)[-100] ^= 1
         with pytest.raises(DamagedError, match=name):
-            checkpoint.adopt(name, stored[name])
+            checkpoint.check_and_wrap(name, stored[name])
 
 
 def test_a_state_dict_is_saved_as_one_file(tmp_path, device):

@@ -1,4 +1,4 @@
-"""The nodes against the stock ones, through a real ComfyUI. Needs $COMFYUI_DIR: see docs/guides/comfyui.md."""
+"""The nodes against the stock ones, through a real ComfyUI. Needs $COMFYUI_DIR: see CONTRIBUTING.md."""
 
 import json
 import re

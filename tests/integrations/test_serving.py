@@ -16,7 +16,7 @@ from torch import nn
 from bitfold import BitfoldConfig, BitfoldError, PackedTensor, pack
 from bitfold._core import abi
 from bitfold.checkpoint import save_file as save_packed
-from bitfold.integrations.serving import between, layers, loading, reading, workspace
+from bitfold.integrations.serving import layers, loading, norm_and_silu, reading, workspace
 from bitfold.integrations.serving.experts import Experts
 from bitfold.integrations.serving.incoming import Incoming
 from bitfold.integrations.serving.products import Handle
@@ -399,7 +399,7 @@ def test_a_compiler_fuses_a_product_with_the_small_kernel_that_alone_reads_it(de
         return *torch.ops.bitfold_serving.sum_norm(y, y if reused else x, scales, 1e-6), both if reused else x
 
     def fuse(graph):
-        between.fuse(graph)
+        norm_and_silu.fuse(graph)
         seen.extend(node.target._opname for node in graph.nodes if hasattr(node.target, "_opname"))
 
     torch._dynamo.reset()
@@ -412,7 +412,7 @@ def test_a_compiler_fuses_a_product_with_the_small_kernel_that_alone_reads_it(de
 @torch.inference_mode()
 def test_an_engines_norm_keeps_the_calls_that_ask_for_more(device):
     module = SimpleNamespace(weight=torch.randn(256, device=device).bfloat16(), variance_epsilon=1e-6)
-    norm = partial(between.norm, lambda *_, **__: "theirs", module)
+    norm = partial(norm_and_silu.norm, lambda *_, **__: "theirs", module)
     x, residual = torch.randn(2, 5, 256, device=device).bfloat16()
     normed, total = norm(x, residual, None, quant_linear=None)
     assert torch.equal(bits(total), bits(x + residual))

@@ -8,7 +8,7 @@ from torch import nn
 
 from bitfold.config import BitfoldConfig
 from bitfold.integrations.serving.experts import Experts
-from bitfold.integrations.serving.layers import DenseMethod, adopt_tables
+from bitfold.integrations.serving.layers import DenseMethod, assign_table_methods
 from bitfold.integrations.serving.loading import load
 
 LOG = logging.getLogger("engine_like")
@@ -132,7 +132,7 @@ def build(tensors, device="cpu", packed=True, feed=None, may_lack=(), **settings
         in_order(model, None)
         return model
     config = BitfoldConfig(**{"layout": "compact", **settings})
-    adopt_tables({"embed": model.embed, "head": model.head}, torch.device(device), config, DenseMethod, Bf16)
+    assign_table_methods({"embed": model.embed, "head": model.head}, torch.device(device), config, DenseMethod, Bf16)
     with load(model, torch.device(device), config, LOG, may_lack) as reader:
         (feed or in_order)(model, reader)
     return model

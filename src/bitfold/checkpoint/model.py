@@ -323,7 +323,7 @@ class Checkpoint:
         self.stored(info, stored.numpy())
         return self._tensor(info, stored, decode, verify)
 
-    def adopt(self, name: str, stored: torch.Tensor, *, verify: bool = False) -> torch.Tensor:
+    def check_and_wrap(self, name: str, stored: torch.Tensor, *, verify: bool = False) -> torch.Tensor:
         """As `read`, without a copy, for a tensor that another library has read from the file."""
         import torch
 

@@ -39,13 +39,13 @@ FP16_NAMES = "bitfold_fp16"  # in a packed file's metadata, the packs that stand
 log = logging.getLogger(__name__)
 
 
-def _adopted(checkpoint: Checkpoint, name: str, stored: Tensor) -> Tensor:
+def _checked(checkpoint: Checkpoint, name: str, stored: Tensor) -> Tensor:
     """A pack that is an inference tensor would be copied, and so lose its place in the file."""
     if stored.dtype != torch.uint8:
-        return checkpoint.adopt(name, stored)
+        return checkpoint.check_and_wrap(name, stored)
     with torch.inference_mode(False):
         place = stored.untyped_storage(), stored.storage_offset(), stored.shape, stored.stride()
-        return checkpoint.adopt(name, stored.new_empty(0).set_(*place))
+        return checkpoint.check_and_wrap(name, stored.new_empty(0).set_(*place))
 
 
 def _as_fp16(value: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class _File:
         if "bitfold" not in (metadata or {}):
             return cls(Path(path).name, state, metadata or {})
         checkpoint = resolve(Path(path))
-        state = {name: _adopted(checkpoint, name, stored) for name, stored in state.items()}
+        state = {name: _checked(checkpoint, name, stored) for name, stored in state.items()}
         metadata = dict(checkpoint.metadata)
         for name in json.loads(metadata.pop(FP16_NAMES, "[]")):
             state[name] = _as_fp16(state[name])

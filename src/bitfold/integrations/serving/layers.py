@@ -95,7 +95,7 @@ def heads(tables: Mapping[str, Any], head: type) -> list[Any]:
     return [layer for layer in tables.values() if isinstance(layer, head)] or list(tables.values())
 
 
-def adopt_tables(
+def assign_table_methods(
     tables: Mapping[str, Any],
     device: torch.device,
     config: BitfoldConfig,

@@ -15,7 +15,7 @@ from torch import nn
 from bitfold.config import METHOD
 from bitfold.errors import ArgumentError
 from bitfold.integrations.serving import workspace
-from bitfold.integrations.serving.layers import adopt_tables, freeze, give_back_stacked, marked, pin
+from bitfold.integrations.serving.layers import assign_table_methods, freeze, give_back_stacked, marked, pin
 from bitfold.integrations.serving.layouts import Limits
 from bitfold.integrations.serving.loading import load
 from bitfold.integrations.serving.reading import Reader
@@ -96,7 +96,9 @@ def _load_packed(
 ) -> None:
     config, parallel = loader.model_quant_config(model_config), context.get_parallel()
     give_back_stacked(model, UnquantizedLinearMethod)
-    adopt_tables(tables, device, config.settings, Table, UnquantizedEmbeddingMethod, models.fp32_heads(model, tables))
+    assign_table_methods(
+        tables, device, config.settings, Table, UnquantizedEmbeddingMethod, models.fp32_heads(model, tables)
+    )
     # SGLang gives every EAGLE head a bias, and most are published without.
     may_lack = ["model.fc.bias", *(f"{path}.*" for path in tables)] if borrows else []
     sharded = parallel.tp_size * parallel.pp_size > 1
@@ -110,7 +112,7 @@ def _load_packed(
             loader.load_weights_only(model, loader._get_all_weights(model_config, model), device)
         loader.postprocess_weights(model, device)
     pin(model)
-    small_kernels.adopt(model, device, config.settings.exact)
+    small_kernels.install(model, device, config.settings.exact)
     vars(model)["_derived_weight_cache_error"] = FIXED_WEIGHTS  # SGLang answers every kind of update with this
 
     schedule = context.get_schedule()

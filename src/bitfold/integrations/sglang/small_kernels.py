@@ -9,7 +9,7 @@ from sglang.srt.layers.activation import SiluAndMul
 from sglang.srt.layers.layernorm import RMSNorm
 from torch import Tensor, nn
 
-from bitfold.integrations.serving import between
+from bitfold.integrations.serving import norm_and_silu
 from bitfold.integrations.serving.layers import handles, marked
 
 _PLAIN_MLPS = ("LlamaMLP", "Qwen2MLP")  # their subclasses may order the gate and up rows otherwise
@@ -20,14 +20,14 @@ class GatedProduct:
 
     def can_run(self, x: object, layer: Any) -> bool:
         """Not for a layer that adapters wrap."""
-        return between.is_matrix(x) and bool(marked(layer)) and not handles(layer)["weight"].rows % 16
+        return norm_and_silu.is_matrix(x) and bool(marked(layer)) and not handles(layer)["weight"].rows % 16
 
     def __call__(self, x: Tensor, layer: Any) -> Tensor:
-        return between.gated_product(x, handles(layer)["weight"])
+        return norm_and_silu.gated_product(x, handles(layer)["weight"])
 
 
-def adopt(model: nn.Module, device: torch.device, exact: bool) -> None:
-    if not between.suit(device, exact, context.get_parallel().tp_size):
+def install(model: nn.Module, device: torch.device, exact: bool) -> None:
+    if not norm_and_silu.are_faster(device, exact, context.get_parallel().tp_size):
         return
     module: Any
     for module in model.modules():
@@ -36,6 +36,6 @@ def adopt(model: nn.Module, device: torch.device, exact: bool) -> None:
         elif getattr(module, "_forward_method", None):
             continue  # the model has chosen a kernel
         elif type(module) is SiluAndMul:
-            module._forward_method = partial(between.gate, module.forward_cuda)
+            module._forward_method = partial(norm_and_silu.gate, module.forward_cuda)
         elif type(module) is RMSNorm and module.has_weight and module.variance_size_override is None:
-            module._forward_method = partial(between.norm, module.forward_cuda, module)
+            module._forward_method = partial(norm_and_silu.norm, module.forward_cuda, module)

@@ -18,7 +18,7 @@ from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 
 from bitfold.config import METHOD, BitfoldConfig
 from bitfold.integrations.serving.hooks import wrap
-from bitfold.integrations.serving.layers import adopt_tables, give_back_stacked, heads, marked
+from bitfold.integrations.serving.layers import assign_table_methods, give_back_stacked, heads, marked
 from bitfold.integrations.serving.layouts import Limits
 from bitfold.integrations.serving.loading import load
 from bitfold.integrations.serving.reading import Reader
@@ -64,7 +64,7 @@ class Loader(DefaultModelLoader):
             self._packed_folder = VllmConfig.get_quantization_config(model_config, self.load_config).packed_folder
 
         give_back_stacked(model, UnquantizedLinearMethod)
-        tables = self._adopt_tables(layers, device, vllm.model_config)
+        tables = self._assign_table_methods(layers, device, vllm.model_config)
         if lent := [path for path, layer in layers.items() if _method(layer) is ExpertsOnBf16]:
             _prepare_to_lend(vllm, device, lent[0])
 
@@ -81,14 +81,14 @@ class Loader(DefaultModelLoader):
             super().load_weights(model, model_config)
         self._reader = None
         if not self._remainder:  # a quantizer fuses vLLM's own norm and SiLU with its rounding
-            small_kernels.adopt(model, vllm, self._settings.exact)
+            small_kernels.install(model, vllm, self._settings.exact)
 
-    def _adopt_tables(self, layers: dict[str, Any], device: torch.device, target: Any) -> dict[str, Any]:
+    def _assign_table_methods(self, layers: dict[str, Any], device: torch.device, target: Any) -> dict[str, Any]:
         kinds = Table, UnquantizedEmbeddingMethod
         tables = {path: layer for path, layer in layers.items() if _method(layer) in kinds}
         wide_logits = target.runner_type == "generate" and target.head_dtype != target.dtype
         kept = heads(tables, ParallelLMHead) if wide_logits else []
-        adopt_tables(tables, device, self._settings, Table, UnquantizedEmbeddingMethod, kept)
+        assign_table_methods(tables, device, self._settings, Table, UnquantizedEmbeddingMethod, kept)
         for layer in tables.values():
             vars(layer)["use_fused_embedding"] = False
         return tables

@@ -10,12 +10,12 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from bitfold.integrations.serving import between, rotary
+from bitfold.integrations.serving import norm_and_silu, rotary
 
 
 def _suit(vllm: Any, exact: bool) -> bool:
     device, workers = torch.device(vllm.device_config.device), vllm.parallel_config.tensor_parallel_size
-    return between.suit(device, exact, workers) and isinstance(vllm.additional_config, dict)
+    return norm_and_silu.are_faster(device, exact, workers) and isinstance(vllm.additional_config, dict)
 
 
 def add_pass(vllm: Any, exact: bool) -> None:
@@ -26,20 +26,20 @@ def add_pass(vllm: Any, exact: bool) -> None:
 
 
 def _fuse(graph: fx.Graph) -> None:
-    between.fuse(graph)
+    norm_and_silu.fuse(graph)
     rotary.fuse(graph, torch.ops.vllm_ir.rms_norm.default)
 
 
-def adopt(model: nn.Module, vllm: Any, exact: bool) -> None:
+def install(model: nn.Module, vllm: Any, exact: bool) -> None:
     if not _suit(vllm, exact):
         return
     vllm.additional_config["bitfold_small_kernels"] = True  # part of the compile cache's key
     module: Any
     for module in model.modules():
         if type(module) is SiluAndMul:
-            module._forward_method = partial(between.gate, module._forward_method)
+            module._forward_method = partial(norm_and_silu.gate, module._forward_method)
         elif type(module) is RMSNorm and module.has_weight and module.variance_size_override is None:
-            module._forward_method = partial(between.norm, module._forward_method, module)
+            module._forward_method = partial(norm_and_silu.norm, module._forward_method, module)
         elif _is_plain_rotary(module):
             module._forward_method = partial(rotary.forward, module._forward_method, module)
 

@@ -15,7 +15,7 @@ from bitfold.runtime import epilogues, layer_ops
 _OPS = torch.ops.bitfold_serving
 
 
-def suit(device: torch.device, exact: bool, tensor_parallel: int) -> bool:
+def are_faster(device: torch.device, exact: bool, tensor_parallel: int) -> bool:
     """With tensor parallelism an all-reduce lies between, which engines may fuse with their own norm."""
     overlaps = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
     return overlaps and not exact and tensor_parallel == 1
