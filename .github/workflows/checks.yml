@@ -28,4 +28,4 @@ jobs:
       - run: pip install scikit-build-core cmake ninja
       - run: pip install --no-build-isolation -e ".[dev]"
       - run: .ci/run lint
-      - run: pytest -n auto
+      - run: pytest
