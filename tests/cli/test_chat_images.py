@@ -137,9 +137,12 @@ def test_refusals(llava, images, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.hub
-def test_smolvlm_names_what_it_is_shown(images, monkeypatch):
+def test_smolvlm_names_what_it_is_shown(images, tmp_path, monkeypatch):
+    strip = Image.new("RGB", (1024, 256), "white")  # which its processor cuts into 5 tiles, and a square into 17
+    strip.paste(open_image(images / "blue.png"), (256, 0))
+    strip.save(tmp_path / "strip.png")
     pipe_in(monkeypatch, "What color is the circle?\nWhat color is the background?\n")
-    result = cli("run", SMOLVLM, "--image", images / "blue.png", "--max-new-tokens", 12, "--json")
+    result = cli("run", SMOLVLM, "--image", tmp_path / "strip.png", "--max-new-tokens", 12, "--json")
     first, second = result.json()["turns"]
     assert "blue" in first["text"].lower() and "white" in second["text"].lower()
     assert second["cached_tokens"] >= first["prompt_tokens"] - 1

@@ -1,10 +1,16 @@
-"""On a CPU the process grows by what Bitfold reports, and the weights that were packed do not stay in the heap."""
+"""What a load costs on a CPU: the process grows by what Bitfold reports, and no pack is made twice."""
 
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
+import torch
+
+import bitfold
+from bitfold._core import native
+from support.checkpoints import cli, same_bits, write_llama
 
 # A process of its own, since what glibc keeps depends on all that was allocated before.
 PROGRAM = """
@@ -51,7 +57,7 @@ for width in (128, 1024):  # the first round pays for imports
         "transformers": lambda: load(f"llama{width}"),
         "packed folder": lambda: load(f"packed{width}"),
         "diffusers": lambda: load(f"flux{width}"),
-        "compress": lambda: bitfold.compress(llama(width), "compact"),
+        "compress": lambda: bitfold.compress(llama(width), layout="compact"),
         "pack": lambda: by_hand(llama(width)),
     }.items():
         gc.collect()
@@ -70,3 +76,15 @@ def test_the_process_grows_by_the_reported_bytes(tmp_path):
     pytest.importorskip("diffusers")
     growth = json.loads(subprocess.check_output([sys.executable, "-c", PROGRAM], cwd=tmp_path))
     assert growth == pytest.approx(dict.fromkeys(growth, 1), abs=0.1)
+
+
+@pytest.mark.parametrize(("gpus", "layout", "merged"), [(0, "compact", False), (0, "fast", True), (1, "compact", True)])
+def test_a_cpu_packs_nothing_of_a_packed_folder_again(tmp_path, monkeypatch, gpus, layout, merged):
+    cli("pack", write_llama(tmp_path / "source"), tmp_path / "packed", "--json").json()
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    with mock.patch.object(native, "pack", wraps=native.pack) as pack:
+        model = bitfold.from_pretrained(tmp_path / "packed", "cpu", layout=layout)
+    attention = model.model.layers[0].self_attn
+    assert pack.called == (attention.q_proj.weight._store is attention.k_proj.weight._store) == merged
+    ids = torch.arange(8)[None]
+    assert same_bits(model(ids).logits, bitfold.from_pretrained(tmp_path / "source", "cpu", layout=layout)(ids).logits)

@@ -110,9 +110,22 @@ class Packer:
     def _pack(self, parent: nn.Module, run: list[Slot]) -> None:
         values, device = [self._waiting.pop(slot) for slot in run], self._device_of(run[0])
         self._to_come.difference_update(run)
-        if len(run) == 1 or not self._pack_run(parent, run, values, device):
+        if len(run) == 1 or self._stay_apart(run, values, device) or not self._pack_run(parent, run, values, device):
             for slot, value in zip(run, values, strict=True):
                 self._pack_alone(slot, value, device)
+
+    def _stay_apart(self, run: list[Slot], values: list[Tensor], device: torch.device) -> bool:
+        """Whether siblings keep the packs that a file gave them.
+
+        Each pack has its own code table, so merging means packing anew. A CPU takes longer for that than for all the
+        rest of a load, and multiplies no faster afterwards. On a machine with a GPU, the model may yet move there.
+        """
+        if device.type != "cpu" or torch.cuda.device_count():
+            return False
+        return all(
+            isinstance(value, PackedTensor) and value is not slot.get() and value.pack_layout == self._layout_on(device)
+            for slot, value in zip(run, values, strict=True)
+        )
 
     def _pack_run(self, parent: nn.Module, run: list[Slot], values: list[Tensor], device: torch.device) -> bool:
         """Gives siblings their rows of one pack. Declines if that would not make them smaller."""

@@ -29,6 +29,7 @@ def find(name: str, revision: str | None, dtype: object) -> Source:
         raise
     if (weights.components and not weights.tensors) or is_for_diffusers(weights.config or {}):
         raise ArgumentError(f"{name} is for diffusers, not a language model. Use bitfold.from_pretrained.")
+    weights.require_unquantised()
     weights.require_bf16()
     if weights.config is None:
         raise CheckpointError(f"{weights.name} has no config.json, which says what model to build. Add one.")
