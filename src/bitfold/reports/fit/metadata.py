@@ -57,6 +57,7 @@ def read(name: str | os.PathLike[str]) -> Metadata:
         return _read_model(name)  # which may find a config in the cache
     if file not in (None, _ADAPTER_CONFIG, _ADAPTER_WEIGHTS) or not folder.has(_ADAPTER_CONFIG):
         return _read_model(name)
+    base: str | None
     if folder.has(CONFIG) and any(is_weights(each) and each != _ADAPTER_WEIGHTS for each in folder.listing()):
         base = os.fspath(name).removesuffix(file or "")
     elif not isinstance(base := read_json(folder.path(_ADAPTER_CONFIG)).get("base_model_name_or_path") or None, str):
