@@ -5,7 +5,8 @@ from typing import NamedTuple
 from bitfold.formats import TYPICAL_BITS
 
 USUAL_SHARE = 0.9  # of a GPU's memory, that an engine fills
-_MOST_CACHE_LOST = 0.08  # about what `fast` gains on a busy server
+# What `fast` gains on a busy server, and so the most cache that it may cost: usually, and with the quickest memory.
+_USUAL_GAIN, _GREATEST_GAIN = 0.08, 0.13
 _LARGE_BATCH = 32
 # Bytes a second for each multiprocessor, from which decoding `compact` is the limit: in a large batch, and in any.
 _QUICK_MEMORY, _QUICKEST_MEMORY = 22e9, 30e9
@@ -22,7 +23,7 @@ def choose(weights: int, memory: float, bandwidth: float, batch: float, stored: 
     if fast <= 0:
         return Choice("compact", "`fast` would leave no room for a KV cache")
     lost = f"{1 - fast / compact:.0%} of the KV cache"
-    if fast < (1 - _MOST_CACHE_LOST) * compact:
+    if fast < (1 - (_GREATEST_GAIN if bandwidth > _QUICKEST_MEMORY else _USUAL_GAIN)) * compact:
         return Choice("compact", f"`fast` would cost {lost}")
     if bandwidth > _QUICKEST_MEMORY:
         return Choice("fast", f"this GPU reads memory faster than it decodes `compact`, and it costs only {lost}")

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from engines.checks import BITFOLD, assert_close, assert_soaked, assert_steps_close, need_gpu
+from engines.checks import BITFOLD, assert_close, assert_soaked, need_gpu
 
 PACKS = "Bitfold packs the KV cache"
 # Prompts come in chunks, and the cache is too small for a wave of requests.
@@ -27,12 +27,16 @@ def serve(engine):
 
 
 def error(run, reference, task="traffic"):
-    """The mean difference in log-probability, for as long as two greedy replies agree."""
+    """The mean difference in log-probability, up to and with the token at which two greedy replies part."""
     found = []
     for ours, theirs in zip(run[task]["replies"], reference[task]["replies"], strict=True):
-        agreed = assert_steps_close(ours, theirs, 0.4)
-        found += [abs(a[1] - b[1]) for a, b in zip(ours["tokens"][:agreed], theirs["tokens"], strict=False)]
+        for (token, logprob), (expected, expected_logprob) in zip(ours["tokens"], theirs["tokens"], strict=False):
+            found.append(abs(logprob - expected_logprob))
+            if token != expected:
+                break
     assert len(found) > 6 * len(run[task]["replies"])
+    # After one token over and over, SmolLM2 has a step at which every bf16 kernel is over 1.8 from fp32.
+    assert sorted(found)[-1 - len(found) // 1000] < 0.4
     print(f"mean error {sum(found) / len(found):.5f} over {len(found)} tokens")
     return sum(found) / len(found)
 
