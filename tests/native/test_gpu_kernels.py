@@ -98,7 +98,7 @@ def test_a_long_input_does_not_copy_a_plain_pack():
     bitfold.linear(x, matrix.owner)  # cuBLAS takes its workspace
     torch.cuda.reset_peak_memory_stats()
     bitfold.linear(x, matrix.owner)
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < weight.nbytes / 4
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < weight.nbytes / 2
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from bitfold._core import abi, native
-from bitfold.integrations.serving.between import is_matrix
+from bitfold.integrations.serving.norm_and_silu import is_matrix
 from bitfold.integrations.serving.products import define
 from bitfold.runtime.layer_ops import address
 from bitfold.runtime.pages import HEAD_SIZES
