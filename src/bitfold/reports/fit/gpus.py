@@ -183,7 +183,8 @@ def parse(spec: str | float) -> Gpu:
         text += "gb"
 
     # nvidia-smi's CSV has the memory last, after a name that may hold a size too.
-    *others, size = [*_SIZE.finditer(text)] or [None]
+    sizes = list(_SIZE.finditer(text))
+    others, size = sizes[:-1], sizes[-1] if sizes else None
     name = _SIZE.sub("", text).strip(" ,")
     for kind, pattern in _WITHOUT_KERNELS.items():
         if re.search(pattern, name):
