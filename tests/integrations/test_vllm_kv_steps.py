@@ -10,6 +10,7 @@ from bitfold.runtime.kv_pool import Scoring
 from support.kv_pools import Sequences, assert_near, attention, finite
 
 HEADS, GROUP, FEW = 2, 2, 3
+UTILITIES = "vllm.v1.attention.backends.fa_utils"
 
 
 def flash_in_fp64(
@@ -27,10 +28,15 @@ def flash_in_fp64(
         out[start:stop] = attention(queries[start:stop], *both, scoring, causal=causal)
 
 
+def has_sinks(device):
+    """FlashAttention 2, which serves GPUs other than Hopper, has none."""
+    return device == "cpu" or pytest.importorskip(UTILITIES).get_flash_attn_version() != 2
+
+
 def flash(device, scoring):
     if device == "cpu":
         return partial(flash_in_fp64, scoring)
-    utilities = pytest.importorskip("vllm.v1.attention.backends.fa_utils")
+    utilities = pytest.importorskip(UTILITIES)
     settings = {"softmax_scale": scoring.scale, "softcap": scoring.soft_cap, "s_aux": scoring.sinks}
     return partial(utilities.flash_attn_varlen_func, **settings, fa_version=utilities.get_flash_attn_version())
 
@@ -54,7 +60,8 @@ def run(sequences, scoring, longest, spans=None, slack=0):
 def test_decoding_and_prompts_share_a_step(device, size, window):
     cases = [(300, 1), (41, 3), (5, 5), (700, 30), (129, 129), (90, 2), (640, 200), (0, 0)]
     sequences = Sequences(cases, HEADS, GROUP, size, device)
-    scoring = Scoring(0.1, window, 30.0 if window else 0.0, torch.ones(4).bfloat16().to(device) if window else None)
+    sinks = torch.ones(4).bfloat16().to(device) if window and has_sinks(device) else None
+    scoring = Scoring(0.1, window, 30.0 if window else 0.0, sinks)
     out, sizes = run(sequences, scoring, 700, slack=torch.tensor([0, 2, 0, 0, 0, 2, 0, 0]))
     assert_near(out, sequences.expected(scoring))
     assert sizes == ([768, 512] if window else [128, 768, 384, 640])
