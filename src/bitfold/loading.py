@@ -29,7 +29,7 @@ def _is_diffusers_class(kind: object) -> bool:
 
 
 def _is_diffusers_checkpoint(name: str | os.PathLike[str], options: dict[str, Any]) -> bool:
-    where = location(options) | {"force_download": False}
+    where: dict[str, Any] = location(options) | {"force_download": False}
     folder, file = locate(name, **where)
     if folder.has(CONFIG) and is_for_diffusers(read_json(folder.path(CONFIG))):
         return True

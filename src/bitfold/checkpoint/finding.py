@@ -277,7 +277,8 @@ def with_files(checkpoint: Checkpoint, paths: list[str]) -> Checkpoint:
 def holds_packs(name: str | os.PathLike[str], variant: str | None = None, **where: Any) -> bool:
     """Whether the weights that `name` means are packed, going by a header that is on this machine already."""
     with suppress(BitfoldError, OSError):
-        folder, file = locate(name, **where | {"local_files_only": True})
+        where["local_files_only"] = True
+        folder, file = locate(name, **where)
         chosen = selection.named(folder, file) if file else selection.choose(folder, variant, None)
         return any(manifest.is_packed(folder.header(each)) for each in (chosen.files[:1] if chosen else ()))
     return False

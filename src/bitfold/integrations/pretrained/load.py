@@ -63,7 +63,7 @@ def main_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 
 def _open(name: Any, options: dict[str, Any]) -> Checkpoint:
-    where = location(options) | {"variant": options.get("variant")}
+    where: dict[str, Any] = location(options) | {"variant": options.get("variant")}
     try:
         return resolve(name, **where)
     except CheckpointError:
