@@ -18,7 +18,7 @@ from support import pipelines
 from support.checkpoints import contents, flip_bit
 from support.hub import mock_hub
 from support.pipelines import assert_close, assert_packed, diffusers, expected, packed, source
-from support.torch_helpers import attention, random, same_bits
+from support.torch_helpers import attention, distance, random, same_bits
 
 EXACT = BitfoldConfig(exact=True)
 
@@ -144,3 +144,32 @@ def test_from_single_file_takes_packs_and_fp8_but_no_scales(tmp_path):
     assert digests(model.state_dict()) == digests({name: value.bfloat16() for name, value in narrow.items()})
     with pytest.raises(bitfold.BitfoldError, match="already quantised"):
         kind.from_single_file(narrow | {"proj_out.scale_weight": torch.ones(1)}, quantization_config=EXACT, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_repeated_blocks_share_their_graphs(backend):
+    torch.manual_seed(0)
+    sizes = {
+        "attention_head_dim": 64,
+        "num_attention_heads": 2,
+        "joint_attention_dim": 128,
+        "pooled_projection_dim": 128,
+    }
+    plain = diffusers.FluxTransformer2DModel(
+        in_channels=16, num_layers=0, num_single_layers=3, axes_dims_rope=(16, 24, 24), **sizes
+    )
+    packed_model = bitfold.compress(copy.deepcopy(plain.bfloat16().requires_grad_(False)))
+    x = random(1, 4, 16).requires_grad_()
+    inputs = [x, random(1, 3, 128), random(1, 128), torch.ones(1), torch.zeros(4, 3), torch.zeros(3, 3)]
+
+    def run(model):
+        y = model(*inputs)[0]
+        return y, torch.autograd.grad(y.square().sum(), x)[0]
+
+    torch.compiler.reset()
+    packed_model.compile_repeated_blocks(fullgraph=True, backend=backend)
+    with torch._dynamo.config.patch(recompile_limit=2):  # the first block's input has other strides, as in bf16
+        assert all(distance(*pair) < 0.04 for pair in zip(run(packed_model), run(plain), strict=True))
+    other = copy.deepcopy(packed_model)
+    assert other.single_transformer_blocks[0].proj_out._reference is False

@@ -1,7 +1,9 @@
 """The hosts' own arguments, saves and other loaders give for a packed model what they give for bf16."""
 
+import copy
 import json
 import shutil
+from contextlib import nullcontext
 
 import accelerate
 import pytest
@@ -220,7 +222,7 @@ class Whole(transformers.LlamaForCausalLM):
     @classmethod
     def from_pretrained(cls, name, **options):
         assert os.path.exists(os.path.join(name, "spk_dict.pt"))
-        return super().from_pretrained(name, **options)
+        return super().from_pretrained(name, **options).eval()
 """
 
 
@@ -282,3 +284,18 @@ def test_sharding_says_that_it_unpacks_and_compress_that_it_cannot_pack_again(ra
     assert not any(isinstance(weight, PackedTensor) for weight in model.parameters())
     with pytest.raises(BitfoldError, match="sharded"):
         bitfold.compress(model)
+
+
+@pytest.mark.parametrize("trained", ["all", "biases", "own adapter", "one layer"])
+def test_any_optimizer_is_stopped_from_training_only_the_norms(trained):
+    model = copy.deepcopy(bitfold.compress(tiny_model(attention_bias=True)))
+    if trained != "all":
+        for name, weight in model.named_parameters():
+            weight.requires_grad_({"biases": name.endswith("bias"), "one layer": ".1." in name}.get(trained, False))
+    if trained == "own adapter":
+        model.model.norm = torch.nn.Sequential(model.model.norm, torch.nn.LayerNorm(128, dtype=torch.bfloat16))
+    optimizer, before, ids = torch.optim.SGD(model.parameters(), 1.0), weights(model), torch.tensor([[3, 4, 5]])
+    model(ids, labels=ids).loss.backward()
+    with pytest.raises(BitfoldError, match="are frozen") if trained == "all" else nullcontext():
+        optimizer.step()
+    assert (weights(model) == before) == (trained == "all")

@@ -25,8 +25,12 @@ from bitfold.tensor import PackedTensor
 class PackedLinear(nn.Linear):
     """An `nn.Linear` that skips the cost of reaching its packed weight through torch's dispatcher."""
 
+    _reference: Any = None  # in a block that shares its compiled graph: see `references`
+
     def forward(self, input: Tensor) -> Tensor:
         parameters: dict[str, Any] = self._parameters  # `Module.__getattr__` would take a tenth of the call's time
+        if self._reference and _goes_by_reference(self, input):
+            return self._reference.linear(input, parameters["bias"])
         weight = parameters.get("weight")
         if type(self) is not PackedLinear or "bias" not in parameters or not isinstance(weight, PackedTensor):
             return super().forward(input)
@@ -49,6 +53,14 @@ class PackedLinear(nn.Linear):
         twin = copy.copy(self)
         twin.__class__ = nn.Linear  # type: ignore[assignment]
         return twin
+
+
+def _goes_by_reference(layer: PackedLinear, x: Any) -> bool:
+    if not (torch.compiler.is_dynamo_compiling() and type(layer) is PackedLinear and "bias" in layer._parameters):
+        return False
+    if torch.compiler.is_exporting() or not (stock.has_own_linear() and stock.is_ordinary(x)):
+        return False
+    return bool(layer._reference.serves(x, layer._parameters["bias"]))
 
 
 def _layer(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
@@ -109,6 +121,8 @@ class MergedGemmHook(siblings.Hook):
         for name in self.names:
             layer = siblings.layer_of(parent, name)
             if type(layer) is not PackedLinear or "bias" not in layer._parameters:
+                return None
+            if layer._reference and _goes_by_reference(layer, x):
                 return None
             if not isinstance(weight := layer._parameters.get("weight"), PackedTensor):
                 return None

@@ -24,6 +24,19 @@ def enable_checkpointing(model: members.Weak, **_: Any) -> None:
     model().enable_gradient_checkpointing()  # type: ignore[union-attr]
 
 
+@stable
+def compile_repeated_blocks(model: members.Weak, *args: Any, **kwargs: Any) -> None:
+    from bitfold.nn.linear import PackedLinear
+    from bitfold.nn.references import Reference
+
+    owner: Any = model()
+    type(owner).compile_repeated_blocks(owner, *args, **kwargs)
+    for block in owner.modules():
+        for layer in block.modules() if type(block).__name__ in owner._repeated_blocks else ():
+            if isinstance(layer, PackedLinear):
+                layer._reference = Reference(layer)
+
+
 def _adapt(root: nn.Module, config: BitfoldConfig) -> None:
     """Makes quantized models of the diffusers models in `root`."""
     from bitfold.integrations.diffusers.method import DiffusersModelQuantizer, with_mark
@@ -31,6 +44,7 @@ def _adapt(root: nn.Module, config: BitfoldConfig) -> None:
     for model in root.modules():
         if isinstance(model, ModelMixin) and members.has_packs(model):
             members.attach(model, DiffusersModelQuantizer(config), config.save_packed)
+            model.compile_repeated_blocks = partial(compile_repeated_blocks, members.Weak(model))
             # PEFT calls it by transformers' name.
             model.activation_checkpointing_enable = partial(enable_checkpointing, members.Weak(model))
             if config.save_packed and hasattr(model, "_internal_dict"):

@@ -13,6 +13,7 @@ from torch import nn
 from bitfold._core.tensor.packed import PackedTensor
 from bitfold._pickles import stable
 from bitfold.config import METHOD, method_of
+from bitfold.integrations.pretrained.training import Frozen
 
 
 @stable
@@ -49,7 +50,7 @@ def attach(model: Any, quantizer: Any, save_packed: bool | None) -> None:
     # It shares the model's tensors and outlives the model, as `load().get_memory_footprint()` needs.
     holder = nn.Module()
     vars(holder).update({name: vars(model)[name] for name in ("_modules", "_parameters", "_buffers")})
-    model.hf_quantizer = quantizer
+    model.hf_quantizer, quantizer.frozen = quantizer, Frozen(model)
     # By the second, PEFT's prepare_model_for_kbit_training leaves the weights' types alone.
     vars(model).update(get_memory_footprint=partial(memory_footprint, holder), hqq_quantized=True)
 

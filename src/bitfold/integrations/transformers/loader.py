@@ -45,6 +45,7 @@ class Loader(Load, ConversionOps):
             self.dtype = torch.bfloat16
         self.sees_weights = not checkpoint.single  # whether transformers is given a folder in which it may choose
         self.device, self.device_map = CPU, None  # the last one used; the caller's
+        self.info: dict[str, Any] = {}  # transformers' report
         self.mismatched: set[tuple[str, torch.Size, torch.Size]] = set()
         self._wanted_device, self._may_lack, self._asked = device, may_lack, self.dtype
         self._operations: list[tuple[WeightConverter, list[ConversionOps]]] = []

@@ -52,11 +52,13 @@ def load_for_host(own: Callable[..., Any], kind: Any, name: Any, options: dict[s
     loader.prepare(config, options)
     carrier = options["quantization_config"] = method.BitfoldConfig()
     carrier.loader = loader
-    result = own(name, config=config, dtype=loader.dtype, **options)
-    if options.get("output_loading_info"):
-        result[1]["mismatched_keys"] = {*result[1]["mismatched_keys"], *loader.mismatched}
-        result[1]["missing_keys"] = {*result[1]["missing_keys"]} - {name for name, *_ in loader.mismatched}
-    return result
+    wants_info = options.pop("output_loading_info", False)
+    model, info = own(name, config=config, dtype=loader.dtype, output_loading_info=True, **options)
+    loader.info = info | {
+        "mismatched_keys": {*info["mismatched_keys"], *loader.mismatched},
+        "missing_keys": {*info["missing_keys"]} - {name for name, *_ in loader.mismatched},
+    }
+    return (model, loader.info) if wants_info else model
 
 
 def load(name_or_path: str | os.PathLike[str], settings: BitfoldConfig, device: Any, **hf_kwargs: Any) -> Any:
@@ -86,10 +88,10 @@ def load(name_or_path: str | os.PathLike[str], settings: BitfoldConfig, device: 
     remote = hub if hf_kwargs.pop("trust_remote_code", None) else None
     try:
         with torch.inference_mode(False):
-            model, info = _load(request, remote, adapter.task if adapter else None, hf_kwargs)
+            model = _load(request, remote, adapter.task if adapter else None, hf_kwargs)
             if adapter:
                 adapter.apply(model, adapter_name)
-        return (model, info) if wants_info else model
+        return (model, request.loader.info) if wants_info else model
     except Exception as error:
         if not exhausted_memory(error):
             raise
@@ -114,8 +116,6 @@ def _load(request: Any, remote: dict[str, Any] | None, task: str | None, kwargs:
     # An adapter is applied afterwards, once the vocabulary has been fitted to it.
     with checkpoint.readable_folder(without=[adapters.SETTINGS]) as folder:
         request.loader.sees_weights &= folder == checkpoint.folder
-        model, info = kind.from_pretrained(
-            str(folder), config=config, quantization_config=request, output_loading_info=True, **kwargs
-        )
+        model = kind.from_pretrained(str(folder), config=config, quantization_config=request, **kwargs)
     model.name_or_path = model.config.name_or_path = checkpoint.name
-    return model, info
+    return model

@@ -25,7 +25,6 @@ class BitfoldConfig(config.BitfoldConfig, QuantizationConfigMixin):
 class TransformersQuantizer(HfQuantizer):
     is_trainable = is_compileable = True
 
-    model: Any = None  # a weak reference, once it is loaded
     stored: Any = None, {}  # what a save is to write
 
     def __init__(self, quantization_config: config.BitfoldConfig, **_: Any) -> None:
@@ -78,11 +77,3 @@ class TransformersQuantizer(HfQuantizer):
 
     def remove_quantization_config(self, model: Any) -> None:
         """transformers' own also forgets how the checkpoint named its tensors, which packing never changed."""
-
-    @property
-    def is_qat_trainable(self) -> bool:
-        """Only `Trainer` asks, as it is made. It may be wanted for evaluation alone, so a refusal waits for a step."""
-        from bitfold.integrations.transformers.training import watch
-
-        watch(self.model)
-        return True

@@ -38,10 +38,8 @@ def _adapt(root: Any, config: BitfoldConfig, outermost: bool = True) -> None:
 
     if is_model := isinstance(root, PreTrainedModel):
         if members.has_packs(root):
-            quantizer = TransformersQuantizer(config)
-            quantizer.model = members.Weak(root)
-            members.attach(root, quantizer, config.save_packed if outermost else None)
-            root._get_resized_lm_head = partial(resized_head, quantizer.model)
+            members.attach(root, TransformersQuantizer(config), config.save_packed if outermost else None)
+            root._get_resized_lm_head = partial(resized_head, members.Weak(root))
             if outermost and config.save_packed:  # so that saving the config alone keeps a folder's guards
                 guard.put(root.config, True)
         if outermost and config.fast_generate:
