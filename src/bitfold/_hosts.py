@@ -19,8 +19,6 @@ _PLUG_INS = {
     "bitfold.integrations.transformers.entry": {"transformers.modeling_utils"},
     "bitfold.integrations.diffusers.entry": {"diffusers.models.modeling_utils"},
     "bitfold.integrations.diffusers.single_file": {"diffusers.loaders.single_file_utils"},
-    "bitfold.integrations.transformers.patches": {"transformers.modeling_utils", _PACKED},
-    "bitfold.integrations.diffusers.patches": {"diffusers.models.modeling_utils", _PACKED},
     "bitfold.integrations.savers.safetensors": {"safetensors.torch", _PACKED},
     "bitfold.integrations.savers.accelerate": {"accelerate", _PACKED},
     "bitfold.integrations.savers.hub": {"huggingface_hub.serialization", _PACKED},

@@ -174,3 +174,21 @@ def test_a_pipeline_file_cannot_choose_what_is_imported(tmp_path):
 def test_a_pipeline_cannot_be_allowed_to_lack_tensors():
     with pytest.raises(bitfold.BitfoldError, match="allow_missing is for transformers"):
         bitfold.from_pretrained(source("flux"), device="cpu", allow_missing="vae.*")
+
+
+def test_a_part_of_diffusers_own_transformers_class_is_packed(tmp_path):
+    from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
+    from transformers import CLIPConfig, CLIPImageProcessor
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
+    checker = StableDiffusionSafetyChecker(CLIPConfig(vision_config=sizes | {"image_size": 32})).bfloat16()
+    folder = shutil.copytree(source("unet"), tmp_path / "source")
+    checker.save_pretrained(folder / "safety_checker")
+    entry = ["stable_diffusion", "StableDiffusionSafetyChecker"]
+    edit_json(folder / "model_index.json", lambda index: index.update(safety_checker=entry))
+    packing.pack(resolve(folder), tmp_path / "packed")
+    loaded = bitfold.from_pretrained(
+        tmp_path / "packed", device="cpu", feature_extractor=CLIPImageProcessor()
+    ).safety_checker
+    assert summarize(loaded).share_packed > 0.9
+    assert all(same_bits(loaded.state_dict()[name], value) for name, value in checker.state_dict().items())

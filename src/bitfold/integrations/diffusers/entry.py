@@ -1,17 +1,9 @@
-"""Routes diffusers' own `from_pretrained`, as soon as it exists."""
-
-from typing import Any
+"""Plugs into diffusers' base model class, as soon as it exists."""
 
 from diffusers.models.modeling_utils import ModelMixin
 from diffusers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from diffusers.utils import PushToHubMixin
 
-from bitfold.integrations.pretrained import routing
+from bitfold.integrations.pretrained.routing import route
 
-
-def _load(*args: Any) -> Any:
-    from bitfold.integrations.diffusers.models import load_for_host
-
-    return load_for_host(*args)
-
-
-routing.route(ModelMixin, AUTO_QUANTIZER_MAPPING, _load)
+route("diffusers", ModelMixin, AUTO_QUANTIZER_MAPPING, PushToHubMixin, "_upload_folder")

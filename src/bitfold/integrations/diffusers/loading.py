@@ -1,8 +1,10 @@
-"""Loading a pipeline's folder, a model's folder, or a single-file checkpoint."""
+"""The two ways to load for diffusers: `bitfold.from_pretrained`, and its own `from_pretrained`."""
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -16,16 +18,20 @@ from bitfold import _hosts
 from bitfold.checkpoint import Checkpoint, CheckpointError, resolve
 from bitfold.checkpoint.files import read_json
 from bitfold.checkpoint.finding import LOCATION_OPTIONS
-from bitfold.checkpoint.guard import is_for_diffusers
+from bitfold.checkpoint.guard import CONFIG, is_for_diffusers
 from bitfold.checkpoint.selection import PIPELINE_INDEX, part_at_top
 from bitfold.checkpoint.verifying import variant_of
 from bitfold.config import BitfoldConfig
-from bitfold.errors import ArgumentError
+from bitfold.errors import ArgumentError, BitfoldError
+from bitfold.integrations.devices import usable_device
 from bitfold.integrations.diffusers import models
-from bitfold.integrations.pretrained.load import main_dtype, pop_cast, refuse_unsupported
+from bitfold.integrations.diffusers.method import current_load
+from bitfold.integrations.pretrained.load import pop_cast, refuse_unsupported, requested
+from bitfold.integrations.pretrained.routing import is_marked
 from bitfold.nn.packing import Packer, exhausted_memory
 
 _WHERE = (*LOCATION_OPTIONS, "variant")
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 _UNSUPPORTED = ("device_map", "max_memory")
 
 
@@ -77,19 +83,10 @@ def _load_model(checkpoint: Checkpoint, kind: Any, settings: Settings, **overrid
 def _load_part(part: Checkpoint, kind: Any, settings: Settings) -> Any:
     if issubclass(kind, diffusers.ModelMixin):
         return _load_model(part, kind, settings)
-    dtype = torch.bfloat16 if settings.cast else main_dtype(part)
-    if dtype == torch.bfloat16 and kind.__module__.startswith("transformers."):
-        options = {"dtype": dtype if settings.cast else None, "model_class": kind}
-        return settings.load_encoder(part, settings.config, settings.device, variant=variant_of(part), **options)
-    # An encoder with nothing to pack, or one of diffusers' own, such as a safety checker.
-    config = kind.config_class.from_dict(part.config or {})
-    weights = dict(part.stream(decode=True, verify=settings.config.verify))
-    model, info = kind.from_pretrained(None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True)
-    if missing := sorted(info["missing_keys"]):
-        raise CheckpointError(f"{part.name} lacks the tensor {missing[0]}, which {kind.__name__} needs.")
-    del weights
-    _fill_from_host(model, settings)
-    return model
+    # The config is read by its class, as AutoConfig does not know diffusers' own, such as a safety checker's.
+    options = {"config": kind.config_class.from_dict(part.config or {}), "variant": variant_of(part)}
+    dtype = torch.bfloat16 if settings.cast else None
+    return settings.load_encoder(part, settings.config, settings.device, True, model_class=kind, dtype=dtype, **options)
 
 
 def _load_pipeline(checkpoint: Checkpoint, kind: Any, settings: Settings, options: Any) -> Any:
@@ -100,8 +97,8 @@ def _load_pipeline(checkpoint: Checkpoint, kind: Any, settings: Settings, option
             continue
         if part := checkpoint if name == top else checkpoint.components.get(name):
             parts[name] = _load_part(part, _find_class(entry[0], entry[1], part), settings)
-            if not settings.cast and models.has_several_types(checkpoint):
-                models.take_any_type(parts[name])
+            if not settings.cast:
+                models.take_any_type(parts[name], checkpoint)
         elif _model_class(entry[0], entry[1]):
             raise CheckpointError(f"{checkpoint.name} has no weights for its {name}. Download them, or pass {name}=.")
     with checkpoint.readable_folder() as folder:
@@ -194,6 +191,38 @@ def load(
     except Exception as error:
         if not exhausted_memory(error):
             raise
-    raise models.too_little_memory(
-        checkpoint, device
-    )  # only now, once the traceback has let go of the half-loaded models
+    # Only now, once the traceback has let go of the half-loaded models.
+    raise models.too_little_memory(checkpoint, device)
+
+
+def _one_device(device_map: Any) -> torch.device:
+    places = device_map.values() if isinstance(device_map, dict) else ["cpu" if device_map is None else device_map]
+    if len(devices := {usable_device("auto" if place in _STRATEGIES else place) for place in places}) != 1:
+        raise ArgumentError("A packed diffusers model lies on one device. To offload, call enable_model_cpu_offload().")
+    return devices.pop()
+
+
+def load_for_host(own: Callable[..., Any], kind: Any, name: Any, options: dict[str, Any]) -> Any:
+    dtype, load = options.get("dtype") or options.get("torch_dtype"), None
+    if request := requested(name, options):
+        # Bitfold places the weights, so diffusers is left believing that they go to the host.
+        load = models.ModelLoad(*request, _one_device(options.pop("device_map", None)))
+        options["dtype"] = load.dtype
+        if not read_json(load.checkpoint.path(CONFIG)).get("quantization_config"):
+            options["quantization_config"] = load.config
+    token = current_load.set(load or False)
+    try:
+        result = own(name, **options)
+    except Exception as error:
+        if load and exhausted_memory(error):
+            raise models.too_little_memory(load.checkpoint, load.device) from None
+        raise
+    finally:
+        current_load.reset(token)
+    model = result[0] if isinstance(result, tuple) else result
+    if not load and is_marked(model, "hf_quantizer"):
+        del model.hf_quantizer
+    if dtype != torch.bfloat16 and (Path(name).parent / PIPELINE_INDEX).exists():
+        with suppress(BitfoldError):
+            models.take_any_type(model, resolve(Path(name).parent))
+    return result

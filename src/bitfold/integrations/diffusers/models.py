@@ -1,10 +1,8 @@
-"""Filling one diffusers model with packed weights, for diffusers' own loader and for `bitfold.from_pretrained`."""
+"""Filling one diffusers model with packed weights."""
 
 import logging
-from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,27 +10,20 @@ from torch import Tensor, nn
 
 from bitfold._core import native
 from bitfold._pickles import stable
-from bitfold.checkpoint import Checkpoint, CheckpointError, resolve
-from bitfold.checkpoint.files import read_json
+from bitfold.checkpoint import Checkpoint, CheckpointError
 from bitfold.checkpoint.finding import with_files
-from bitfold.checkpoint.guard import CONFIG
 from bitfold.checkpoint.header import DTYPES
-from bitfold.checkpoint.selection import PIPELINE_INDEX
 from bitfold.config import BitfoldConfig
-from bitfold.errors import ArgumentError, BitfoldError, OutOfMemoryError
+from bitfold.errors import OutOfMemoryError
 from bitfold.formats import choose_layout
-from bitfold.integrations.devices import usable_device
-from bitfold.integrations.diffusers.method import current_load
-from bitfold.integrations.pretrained.load import Load, main_dtype, requested
-from bitfold.integrations.pretrained.members import is_adapted
-from bitfold.nn.packing import Packer, exhausted_memory
+from bitfold.integrations.pretrained.load import Load, main_dtype
+from bitfold.nn.packing import Packer
 from bitfold.nn.slots import Slot, slots
 from bitfold.tensor import PackedTensor
 
 log = logging.getLogger("bitfold")
 
 _WEIGHTED = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
-_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def with_layout(config: BitfoldConfig, checkpoint: Checkpoint, device: torch.device) -> BitfoldConfig:
@@ -60,12 +51,6 @@ class ModelLoad(Load):
     def __init__(self, checkpoint: Checkpoint, config: BitfoldConfig, cast: bool, device: torch.device) -> None:
         super().__init__(checkpoint, with_layout(config, checkpoint, device), cast)
         self.device = device
-        if self.dtype != torch.bfloat16:
-            log.warning(
-                "%s is %s, so neither packed nor changed. dtype=torch.bfloat16 would cast it.",
-                checkpoint.name,
-                self.dtype,
-            )
 
     def take_files(self, files: list[str]) -> None:
         self.checkpoint = with_files(self.checkpoint, files)
@@ -131,49 +116,8 @@ def cast_input(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return (args[0].to(layer.weight.dtype), *args[1:]) if args and layer.weight is not None else args
 
 
-def take_any_type(model: nn.Module) -> None:
-    """For a pipeline whose parts have different types, which most would hand to one another uncast."""
-    for layer in model.modules():
+def take_any_type(model: nn.Module, pipeline: Checkpoint) -> None:
+    """Most pipelines hand tensors from part to part uncast, which fails if the parts have different types."""
+    for layer in model.modules() if len(set(map(main_dtype, pipeline.components.values()))) > 1 else ():
         if isinstance(layer, _WEIGHTED) or type(layer) in (nn.LayerNorm, nn.GroupNorm):
             layer.register_forward_pre_hook(cast_input)
-
-
-def has_several_types(pipeline: Checkpoint) -> bool:
-    return len({main_dtype(part) for part in pipeline.components.values()}) > 1
-
-
-def _one_device(device_map: Any) -> torch.device:
-    places = device_map.values() if isinstance(device_map, dict) else ["cpu" if device_map is None else device_map]
-    if len(devices := {usable_device("auto" if place in _STRATEGIES else place) for place in places}) != 1:
-        raise ArgumentError("A packed diffusers model lies on one device. To offload, call enable_model_cpu_offload().")
-    return devices.pop()
-
-
-def load_for_host(own: Callable[..., Any], kind: Any, name: Any, options: dict[str, Any]) -> Any:
-    dtype, load = options.get("dtype") or options.get("torch_dtype"), None
-    if request := requested(name, options):
-        # Bitfold places the weights, so diffusers is left believing that they go to the host.
-        load = ModelLoad(*request, _one_device(options.pop("device_map", None)))
-        options["dtype"] = load.dtype
-        if not read_json(load.checkpoint.path(CONFIG)).get("quantization_config"):
-            options["quantization_config"] = load.config
-    token = current_load.set(load or False)
-    try:
-        result = own(name, **options)
-    except Exception as error:
-        if load and exhausted_memory(error):
-            raise too_little_memory(load.checkpoint, load.device) from None
-        raise
-    finally:
-        current_load.reset(token)
-    model = result[0] if isinstance(result, tuple) else result
-    if not load and is_adapted(model):
-        del model.hf_quantizer
-    with suppress(BitfoldError):
-        if (
-            dtype != torch.bfloat16
-            and (top := Path(name).parent).joinpath(PIPELINE_INDEX).exists()
-            and has_several_types(resolve(top))
-        ):
-            take_any_type(model)
-    return result

@@ -9,13 +9,14 @@ import diffusers
 from torch import nn
 
 from bitfold._core import torch_compat
+from bitfold.checkpoint.manifest import lists_a_pack
 from bitfold.config import BitfoldConfig
 from bitfold.errors import ArgumentError
 from bitfold.integrations.diffusers.method import DiffusersModelQuantizer, with_mark
 from bitfold.integrations.modules.peft import has_adapters
 from bitfold.integrations.pretrained import saving
-from bitfold.integrations.pretrained.members import has_packs
 from bitfold.integrations.pretrained.origin import origin_of
+from bitfold.integrations.pretrained.routing import has_packs
 from bitfold.integrations.savers import unpacked
 
 
@@ -23,7 +24,7 @@ def _save(own: Callable[..., Any], model: Any, options: dict[str, Any], packed: 
     state, folder = saving.resting_state(model), options["save_directory"]
     quantizer = DiffusersModelQuantizer(BitfoldConfig())
     quantizer.stored = saving.packed_form(model, state.items(), folder) if packed else (unpacked(state), {})
-    config = with_mark(model.config, packed and saving.holds_a_pack(quantizer.stored))
+    config = with_mark(model.config, lists_a_pack(quantizer.stored[1]))
     with saving.replacing(folder):
         return own(saving.stand_in(model, hf_quantizer=quantizer, _internal_dict=config), **options)
 

@@ -121,6 +121,9 @@ class Load:
         for name, value in state.items():
             if id(value) in kept:  # a tied one under each of its names
                 mixed.cast_when_used(model, name, kept[id(value)])
+        if self.dtype != torch.bfloat16:
+            advice = "so neither packed nor changed. dtype=torch.bfloat16 would cast it"
+            log.warning("%s is %s, %s.", self.checkpoint.name, self.dtype, advice)
         if kept:
             log.warning(
                 "Not bf16, so neither packed nor changed: %s. They are cast as they are used; "

@@ -10,10 +10,11 @@ from typing import Any
 
 from torch import nn
 
-from bitfold._core.tensor.packed import PackedTensor
 from bitfold._pickles import stable
-from bitfold.config import METHOD, method_of
+from bitfold.integrations.pretrained import origin
+from bitfold.integrations.pretrained.routing import is_marked
 from bitfold.integrations.pretrained.training import Frozen
+from bitfold.nn.unpacking import decompress
 
 
 @stable
@@ -29,19 +30,8 @@ def memory_footprint(holder: nn.Module, return_buffers: bool = True) -> int:
     return sum(tensor.nbytes for tensor in (*holder.parameters(), *(holder.buffers() if return_buffers else ())))
 
 
-def has_packs(model: nn.Module) -> bool:
-    return any(isinstance(weight, PackedTensor) for weight in model.parameters())
-
-
-def is_adapted(model: nn.Module) -> bool:
-    """Whether it has Bitfold's quantizer, which outlasts a cast that unpacks the weights."""
-    return method_of(getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)) == METHOD
-
-
 def attach(model: Any, quantizer: Any, save_packed: bool | None) -> None:
-    from bitfold.integrations.pretrained import origin
-
-    if getattr(model, "hf_quantizer", None) and not is_adapted(model):
+    if getattr(model, "hf_quantizer", None) and not is_marked(model, "hf_quantizer"):
         return  # another method's model, whose remaining bf16 weights were packed
     if save_packed is not None:
         origin.change(model, saves_packed=save_packed)
@@ -57,8 +47,6 @@ def attach(model: Any, quantizer: Any, save_packed: bool | None) -> None:
 
 def dequantize(model: Any) -> None:
     """Gives the model ordinary weights, which train, and takes away what `attach` gave."""
-    from bitfold.nn.unpacking import decompress
-
     decompress(model)
     for module in model.modules():
         if vars(module).pop("hqq_quantized", None):

@@ -1,39 +1,25 @@
-"""Follows a host's upload of packed weights, for which it has no hook. The host chooses what is sent."""
+"""Follows a host's upload of packed weights, for which it has no hook. It has put the Hub's card in the folder."""
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import CommitOperationDelete, HfApi
+
+from bitfold.checkpoint import card, resolve
+from bitfold.checkpoint.finding import holds_packs
+from bitfold.checkpoint.inventory import INVENTORY
+from bitfold.checkpoint.selection import is_usual, superseded
 from bitfold.errors import BitfoldError
-from bitfold.integrations.pretrained.saving import named_arguments
 
 
-def route(uploader: Any, method: str) -> None:
-    """`method` is the last step of the class's `push_to_hub`, when the host has put the Hub's card in the folder."""
-    own = getattr(uploader, method)
-
-    @wraps(own)
-    def upload(self: Any, *args: Any, **options: Any) -> Any:
-        return _upload(lambda: own(self, *args, **options), named_arguments(own, args, options))
-
-    setattr(uploader, method, upload)
-
-
-def _upload(send: Callable[[], Any], options: dict[str, Any]) -> Any:
-    from huggingface_hub import CommitOperationDelete, HfApi
-
-    from bitfold.checkpoint import card, resolve
-    from bitfold.checkpoint.finding import holds_packs
-    from bitfold.checkpoint.inventory import INVENTORY
-    from bitfold.checkpoint.selection import is_usual, superseded
-
+def push(own: Callable[..., Any], options: dict[str, Any]) -> Any:
     folder, repository, before = Path(options["working_dir"]), options["repo_id"], options.get("files_timestamps")
     paths = [*folder.glob("*"), *(folder.glob("*/*") if before is None else ())]
     sent = [path for path in paths if is_usual(path.name) and path.stat().st_mtime > (before or {}).get(path.name, 0)]
     if not any(map(holds_packs, sent)):
-        return send()
+        return own(**options)
     names = [path.relative_to(folder).as_posix() for path in sent]
     for name in superseded([path.name for path in folder.iterdir()], names):
         (folder / name).unlink()
@@ -42,7 +28,7 @@ def _upload(send: Callable[[], Any], options: dict[str, Any]) -> Any:
             card.write_card(saved, repository)
     if before == {}:  # The card tells the source, so a push has the same side files as a bf16 model's.
         (folder / INVENTORY).unlink(missing_ok=True)
-    commit = send()
+    commit = own(**options)
     # Packs make fewer shards than the bf16 model that they may replace, whose index a host would go on loading.
     api, revision = HfApi(token=options.get("token")), getattr(commit, "pr_revision", None) or options.get("revision")
     prefix = f"{options['subfolder']}/" if options.get("subfolder") else ""

@@ -1,22 +1,38 @@
-"""Sends a host's `from_pretrained` through Bitfold if the caller asks for that, or if the weight files are packed.
+"""Wraps the three methods of a host that its quantizer's hooks do not reach. Other models pass straight through.
 
-A quantizer cannot do this: it exists only where a config has the mark, and is not told the call's arguments.
-This is imported while a host is, so the rest of Bitfold waits until it is needed.
+This is imported while a host is, so the rest of Bitfold is imported only once a call needs it.
 """
 
+import inspect
 import os
 from collections.abc import Callable, Container
 from functools import partial, wraps
+from pkgutil import resolve_name
 from typing import Any
 
+from bitfold import _hosts
 from bitfold.config import METHOD, method_of
-
-# Takes the host's own method, the class, the name and the options.
-Loader = Callable[[Callable[..., Any], Any, Any, dict[str, Any]], Any]
 
 
 class Marked(Exception):
     """Raised by a quantizer that a config's mark has called up, so that the load starts again through Bitfold."""
+
+
+def has_packs(model: Any) -> bool:
+    return any(hasattr(weight, "pack_layout") for weight in model.parameters())
+
+
+def is_marked(model: Any, holder: str) -> bool:
+    """Whether the model's "config", or its "hf_quantizer", is Bitfold's."""
+    return method_of(getattr(getattr(model, holder, None), "quantization_config", None)) == METHOD
+
+
+def _later(name: str) -> Callable[..., Any]:
+    return lambda *args: resolve_name(f"bitfold.integrations.{name}")(*args)
+
+
+def _by_name(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip([*inspect.signature(function).parameters][1:], args, strict=False)) | options
 
 
 def _holds_packs(name: Any, options: dict[str, Any]) -> bool:
@@ -25,28 +41,38 @@ def _holds_packs(name: Any, options: dict[str, Any]) -> bool:
     return isinstance(name, str | os.PathLike) and holds_packs(name, options.get("variant"), **location(options))
 
 
-def route(model_class: Any, methods: Container[str], load: Loader) -> None:
-    """`methods` are the host's quantization methods, without which no load can go through Bitfold."""
-    own = model_class.from_pretrained.__func__
+def route(host: str, model_class: Any, methods: Container[str], uploader: Any, upload_name: str) -> None:
+    """`methods` are the host's quantization methods, and `upload_name` is the last step of its `push_to_hub`."""
+    load, save, send = model_class.from_pretrained.__func__, model_class.save_pretrained, getattr(uploader, upload_name)
 
-    @wraps(own)
+    @wraps(load)
     def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
-        name = pretrained_model_name_or_path
-        if METHOD not in methods:
-            return own(cls, name, *args, **options)
+        """A quantizer exists only under a config's mark, so here the weight files decide."""
+        name, own = pretrained_model_name_or_path, lambda name, **options: load(cls, name, *args, **options)
         is_packed = partial(_holds_packs, name, options)
+        if METHOD not in methods:
+            return own(name, **options)
         if method_of(options.get("quantization_config")) != METHOD and not is_packed():
-            # Files on the Hub show what they are only once the host has fetched them.
-            try:
-                model = own(cls, name, *args, **options)
+            try:  # Files on the Hub show what they are only once the host has fetched them.
+                model = own(name, **options)
                 if not (options.get("ignore_mismatched_sizes") and is_packed()):
                     return model
                 del model
-            except Marked:
-                pass
-            except Exception:
-                if not is_packed():
+            except Exception as error:
+                if not (isinstance(error, Marked) or is_packed()):
                     raise
-        return load(lambda name, **options: own(cls, name, *args, **options), cls, name, options)
+        return _later(f"{host}.loading:load_for_host")(own, cls, name, options)
 
-    model_class.from_pretrained = classmethod(from_pretrained)
+    @wraps(save)
+    def save_pretrained(self: Any, *args: Any, **options: Any) -> Any:
+        if not (is_marked(self, "config") or is_marked(self, "hf_quantizer") or has_packs(self)):
+            return save(self, *args, **options)
+        return _later(f"{host}.saving:save_for_host")(save, self, _by_name(save, args, options))
+
+    @wraps(send)
+    def upload(self: Any, *args: Any, **options: Any) -> Any:
+        return _later("pretrained.pushing:push")(partial(send, self), _by_name(send, args, options))
+
+    model_class.from_pretrained, model_class.save_pretrained = classmethod(from_pretrained), save_pretrained
+    setattr(uploader, upload_name, upload)
+    _hosts.after_compress.append(_later(f"{host}.members:adapt"))

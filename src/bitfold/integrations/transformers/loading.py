@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -61,7 +60,7 @@ def load_for_host(own: Callable[..., Any], kind: Any, name: Any, options: dict[s
     return (model, loader.info) if wants_info else model
 
 
-def load(name_or_path: str | os.PathLike[str], settings: BitfoldConfig, device: Any, **hf_kwargs: Any) -> Any:
+def load(name_or_path: Any, settings: BitfoldConfig, device: Any, part: bool = False, /, **hf_kwargs: Any) -> Any:
     """Loads a model from a Hub id, a folder, a packed folder or an adapter's folder, packing one tensor at a time.
 
     `model_class` overrides the class that the config names, and `allow_missing` names tensors that the checkpoint may
@@ -80,7 +79,7 @@ def load(name_or_path: str | os.PathLike[str], settings: BitfoldConfig, device: 
         if adapter and adapter.base:
             raise CheckpointError(f"Cannot open the base model of the adapter {adapter.name}: {error}") from error
         raise
-    if not cast:
+    if not (cast or part):  # A pipeline's encoder may have nothing to pack.
         checkpoint.require_bf16()
     request = method.BitfoldConfig()
     request.loader = Loader(checkpoint, settings, cast, device, may_lack)

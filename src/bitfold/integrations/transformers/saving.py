@@ -4,38 +4,31 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from bitfold.checkpoint import guard, inventory
+from bitfold.checkpoint.manifest import lists_a_pack
 from bitfold.config import BitfoldConfig
 from bitfold.errors import ArgumentError
 from bitfold.integrations.modules.peft import has_adapters
 from bitfold.integrations.pretrained import saving
-from bitfold.integrations.pretrained.members import has_packs, is_adapted
 from bitfold.integrations.pretrained.origin import origin_of
+from bitfold.integrations.pretrained.routing import has_packs, is_marked
 from bitfold.integrations.savers import unpacked
 from bitfold.integrations.transformers.method import TransformersQuantizer
 from bitfold.tensor import PackedTensor, standalone
 
 
-class _Unchecked:
-    """A generation config's own `save_pretrained` refuses settings that many published models have."""
-
-    def __init__(self, config: GenerationConfig) -> None:
-        self._config = config
-
-    def save_pretrained(self, folder: str | Path) -> None:
-        self._config.to_json_file(Path(folder, "generation_config.json"), use_diff=True)
-
-
 def _save(own: Callable[..., Any], model: Any, options: dict[str, Any], packed: bool) -> Any:
     writer, folder = saving.stand_in(model, config=copy.deepcopy(model.config)), Path(options["save_directory"])
-    if is_adapted(model):
+    if is_marked(model, "hf_quantizer"):
         del writer.hf_quantizer
     guard.put(writer.config, False)
     # Of a model with an adapter of its own, transformers saves only that.
@@ -50,9 +43,10 @@ def _save(own: Callable[..., Any], model: Any, options: dict[str, Any], packed: 
     tensors = _source_tensors(model, state) if options.pop("save_original_format", True) else state.items()
     writer.hf_quantizer = TransformersQuantizer(BitfoldConfig())
     writer.hf_quantizer.stored = saving.packed_form(model, tensors, folder)
-    guard.put(writer.config, saving.holds_a_pack(writer.hf_quantizer.stored))
-    if model.can_generate():
-        writer.generation_config = _Unchecked(model.generation_config)
+    guard.put(writer.config, lists_a_pack(writer.hf_quantizer.stored[1]))
+    if model.can_generate():  # Its own `save_pretrained` refuses settings that many published models have.
+        write = partial(model.generation_config.to_json_file, folder / "generation_config.json", use_diff=True)
+        writer.generation_config = SimpleNamespace(save_pretrained=lambda _: write())
     with saving.replacing(folder) as written:
         own(writer, save_original_format=False, **options)
     # One that is there may belong to another variant. The weights carry the same facts.

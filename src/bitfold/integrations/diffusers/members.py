@@ -4,19 +4,15 @@ from functools import partial
 from typing import Any
 
 from diffusers.models.modeling_utils import ModelMixin
-from diffusers.utils import PushToHubMixin
 from torch import nn
 
-from bitfold import _hosts
 from bitfold._pickles import stable
 from bitfold.config import BitfoldConfig
-from bitfold.integrations.pretrained import members, pushing, saving
-
-
-def _save(*args: Any) -> Any:
-    from bitfold.integrations.diffusers.saving import save_for_host
-
-    return save_for_host(*args)
+from bitfold.integrations.diffusers.method import DiffusersModelQuantizer, with_mark
+from bitfold.integrations.pretrained import members
+from bitfold.integrations.pretrained.routing import has_packs
+from bitfold.nn.linear import PackedLinear
+from bitfold.nn.references import Reference
 
 
 @stable
@@ -26,9 +22,6 @@ def enable_checkpointing(model: members.Weak, **_: Any) -> None:
 
 @stable
 def compile_repeated_blocks(model: members.Weak, *args: Any, **kwargs: Any) -> None:
-    from bitfold.nn.linear import PackedLinear
-    from bitfold.nn.references import Reference
-
     owner: Any = model()
     type(owner).compile_repeated_blocks(owner, *args, **kwargs)
     for block in owner.modules():
@@ -37,20 +30,13 @@ def compile_repeated_blocks(model: members.Weak, *args: Any, **kwargs: Any) -> N
                 layer._reference = Reference(layer)
 
 
-def _adapt(root: nn.Module, config: BitfoldConfig) -> None:
+def adapt(root: nn.Module, config: BitfoldConfig) -> None:
     """Makes quantized models of the diffusers models in `root`."""
-    from bitfold.integrations.diffusers.method import DiffusersModelQuantizer, with_mark
-
     for model in root.modules():
-        if isinstance(model, ModelMixin) and members.has_packs(model):
+        if isinstance(model, ModelMixin) and has_packs(model):
             members.attach(model, DiffusersModelQuantizer(config), config.save_packed)
             model.compile_repeated_blocks = partial(compile_repeated_blocks, members.Weak(model))
             # PEFT calls it by transformers' name.
             model.activation_checkpointing_enable = partial(enable_checkpointing, members.Weak(model))
             if config.save_packed and hasattr(model, "_internal_dict"):
                 model._internal_dict = with_mark(model.config, True)
-
-
-saving.route(ModelMixin, _save)
-pushing.route(PushToHubMixin, "_upload_folder")
-_hosts.after_compress.append(_adapt)
