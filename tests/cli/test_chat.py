@@ -212,7 +212,7 @@ def test_a_long_message_is_read_in_chunks_wherever_it_would_need_a_mask(kind, mo
 def test_a_model_may_swap_the_cache_for_its_own():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
     model = tiny("phi3", original_max_position_embeddings=24, max_position_embeddings=96, rope_parameters=rope)
-    assert assert_turns_match(model, True, 1e-3) == [0, 22, 26, 30, 0]
+    assert assert_turns_match(model, True, 1e-3) == [0, 0, 26, 30, 0]
 
 
 @pytest.mark.parametrize("kind", ["minimax", "openai-gpt"])

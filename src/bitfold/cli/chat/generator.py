@@ -123,6 +123,9 @@ class Generator:
         self._extend(ids, **options)
 
     def _extend(self, ids: list[int], **options: Any) -> None:
+        if 0 < len(self._tokens) <= self._short_rope < len(ids):
+            self.forget()
+            self.reused = 0
         model, cache = self._model, self._cache
         if cache is None and self._packed:
             cache = bitfold.PackedCache(model.config)
