@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -70,3 +71,11 @@ def test_the_prefix_for_c_programs_is_printed_if_it_is_whole(tmp_path, monkeypat
     (tmp_path / "examples/c/Makefile").touch()
     found = [(check.name, check.status, check.detail) for check in checks._examples()]
     assert found == [("C prefix", "ok", str(tmp_path)), ("C examples", "ok", str(tmp_path / "examples"))]
+
+
+@pytest.mark.skipif("BITFOLD_LIBRARY" in os.environ or os.name == "nt", reason="needs an installed package, and make")
+def test_the_packages_c_example_builds_with_that_prefix(tmp_path):
+    prefix, examples = (check.detail for check in checks._examples())
+    shutil.copytree(f"{examples}/c", tmp_path / "c")
+    subprocess.run(["make", "-s", "-C", tmp_path / "c", f"PREFIX={prefix}"], check=True)
+    assert subprocess.run([tmp_path / "c/check"], capture_output=True).returncode == 2  # it starts, and asks for files

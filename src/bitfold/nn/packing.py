@@ -205,6 +205,12 @@ def _pack_in_place(root: nn.Module, config: BitfoldConfig) -> None:
     packer.finish()
 
 
+def _is_mostly_sharded(root: nn.Module) -> bool:
+    matrices = [weight for weight in root.parameters() if weight.dim() > 1]
+    sharded = [weight for weight in matrices if hasattr(weight, "device_mesh")]
+    return 2 * sum(map(Tensor.numel, sharded)) > sum(map(Tensor.numel, matrices))
+
+
 def exhausted_memory(error: Exception) -> str | None:
     """Which memory ran out, if any. torch reports the host's as a plain RuntimeError."""
     if isinstance(error, torch.OutOfMemoryError):
@@ -241,10 +247,7 @@ def compress(
             "The module has no bf16 weights in memory. Load it with dtype=torch.bfloat16 or, if rounding is fine, "
             "call .bfloat16() first."
         )
-    matrices = [weight for weight in root.parameters() if weight.dim() > 1]
-    if sum(weight.numel() for weight in matrices if hasattr(weight, "device_mesh")) * 2 > sum(
-        map(Tensor.numel, matrices)
-    ):
+    if _is_mostly_sharded(root):
         raise ArgumentError(
             "The module's weights are sharded by FSDP or tensor parallelism, and shards cannot be packed. "
             "Pack the whole module, and spread it with DistributedDataParallel or a device_map."
