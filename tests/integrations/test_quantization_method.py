@@ -216,7 +216,7 @@ def run(*words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("order", ["bitfold.tensor, {hosts}", "{hosts}, bitfold.tensor"])
+@pytest.mark.parametrize("order", ["bitfold.nn, {hosts}", "{hosts}, bitfold.nn"])
 def test_any_order_of_imports(folders, order):
     hosts = "transformers.modeling_utils, diffusers.models.modeling_utils, diffusers.loaders.single_file_utils, "
     hosts += "peft, torch.distributed.fsdp, torch.utils.flop_counter"
