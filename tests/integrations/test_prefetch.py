@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from mmap import PAGESIZE
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from safetensors.torch import save_file
 from bitfold.checkpoint import resolve
 from bitfold.integrations import pinned, prefetch
 from bitfold.integrations.prefetch import Prefetcher
-from bitfold.runtime import host_memory
 from support.torch_helpers import same_bits, weight
 
 TENSORS = {"largest": weight(256, 128), **{f"w{n}": weight(64, 128, seed=n) for n in range(12)}}
@@ -28,8 +26,8 @@ def gpu(device, monkeypatch):
     """Without one the buffer is still lent, but not pinned."""
     monkeypatch.setattr(prefetch, "_LEAST_PINNED_BYTES", 1)
     if device == "cpu":
-        monkeypatch.setattr(host_memory, "_register", lambda memory, gpu: 1)
-        monkeypatch.setattr(torch.cuda, "current_stream", Mock())
+        monkeypatch.setattr(pinned, "_pin", lambda memory, gpu: False)
+        monkeypatch.setattr(pinned, "_finish_copies", lambda gpu: None)
     return torch.device("cuda", 0)
 
 

@@ -2,29 +2,35 @@
 
 import mmap
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bitfold.checkpoint.files import Bytes
-from bitfold.errors import OutOfMemoryError
-from bitfold.runtime import host_memory
+from bitfold.checkpoint.threads import spread
 
 
 class PinnedBuffer:
     """One block that is lent in parts. A part is free again once nothing refers to it.
 
-    Fresh memory costs more in page faults than filling it does, so a load pays for it once.
+    Fresh memory costs more in page faults than filling it does, so a load pays for it once. torch's own pinned
+    allocator would round each size up to a power of two, and keep the sizes apart.
     """
 
     def __init__(self, size: int, gpu: torch.device) -> None:
-        try:
-            self._memory = host_memory.pinned(_in_pages(size), gpu).numpy()
-        except OutOfMemoryError:  # Where the system allows no more, pageable memory will do.
-            self._memory = np.empty(_in_pages(size), np.uint8)
+        # Whole pages, since CUDA refuses to copy from a neighbour that is only partly pinned.
+        memory = np.empty(_in_pages(size) + mmap.PAGESIZE, np.uint8)
+        self._memory = memory[-memory.ctypes.data % mmap.PAGESIZE :][: _in_pages(size)]
         self._gpu = gpu
         self._lent: dict[range, weakref.ref[Bytes]] = {}
+        pages = self._memory[:: mmap.PAGESIZE]
+        spread(lambda span: pages[span.start : span.stop].fill(0), range(len(pages)), size)
+        # Where the system allows no more, pageable memory will do. CUDA keeps that error for the thread's next launch.
+        with ThreadPoolExecutor(1) as aside:
+            if aside.submit(_pin, self._memory, gpu).result():
+                weakref.finalize(self, _unpin, self._memory, gpu).atexit = False
 
     def lend(self, size: int) -> Tensor | None:
         """The first gap that is large enough, as a uint8 tensor."""
@@ -36,8 +42,7 @@ class PinnedBuffer:
             start = _in_pages(span.stop)
         if start + size > len(self._memory):
             return None
-        # A borrower may have let go of a part that its non-blocking copy still reads.
-        torch.cuda.current_stream(self._gpu).synchronize()
+        _finish_copies(self._gpu)
         part = self._memory[start : start + size]
         self._lent[range(start, start + size)] = weakref.ref(part)
         return torch.from_numpy(part)
@@ -45,3 +50,19 @@ class PinnedBuffer:
 
 def _in_pages(size: int) -> int:
     return size + -size % mmap.PAGESIZE
+
+
+def _pin(memory: Bytes, gpu: torch.device) -> bool:
+    with torch.cuda.device(gpu):
+        return not int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, len(memory), 0))
+
+
+def _unpin(memory: Bytes, gpu: torch.device) -> None:
+    _finish_copies(gpu)
+    with torch.cuda.device(gpu):
+        torch.cuda.cudart().cudaHostUnregister(memory.ctypes.data)
+
+
+def _finish_copies(gpu: torch.device) -> None:
+    """A borrower may have let go of a part that its non-blocking copy still reads."""
+    torch.cuda.current_stream(gpu).synchronize()
