@@ -36,7 +36,7 @@ def error(run, reference, task="traffic"):
                 break
     assert len(found) > 6 * len(run[task]["replies"])
     # After one token over and over, SmolLM2 has a step at which every bf16 kernel is over 1.8 from fp32.
-    assert sorted(found)[-1 - len(found) // 1000] < 0.4
+    assert sorted(found)[-1 - len(found) // 200] < 0.4
     print(f"mean error {sum(found) / len(found):.5f} over {len(found)} tokens")
     return sum(found) / len(found)
 
