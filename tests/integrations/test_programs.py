@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bitfold
+from bitfold.errors import BitfoldError
 from bitfold.nn import summarize
 from support.checkpoints import write_llama
 from support.hosts import pack
@@ -27,17 +28,21 @@ def packed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("lora", [True, False])
-def test_sft_trainer(packed, tmp_path, caplog, lora):
+def test_sft_trainer(packed, tmp_path, lora):
     trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
     settings = trl.SFTConfig(str(tmp_path), max_steps=8, learning_rate=0.01, use_cpu=True, report_to=[])
     rows = datasets.Dataset.from_dict({"text": ["w1 w2 w3 w4 w5"] * 8})
     adapter = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM") if lora else None
     trainer = trl.SFTTrainer(packed, settings, train_dataset=rows, peft_config=adapter)
+    if not lora:
+        with pytest.raises(BitfoldError, match="are frozen"):
+            trainer.train()
+        return
     trainer.train()
-    assert summarize(trainer.model).share_packed > 0.8 and ("are frozen" in caplog.text) != lora
+    assert summarize(trainer.model).share_packed > 0.8
     ids = torch.tensor([[4, 5, 6, 7, 8]])
     before, after = (AutoModelForCausalLM.from_pretrained(each) for each in (packed, tmp_path / "checkpoint-8"))
-    assert after(ids, labels=ids).loss < (0.9 if lora else 1) * before(ids, labels=ids).loss
+    assert after(ids, labels=ids).loss < 0.9 * before(ids, labels=ids).loss
 
 
 def test_transformers_serve(packed, monkeypatch):

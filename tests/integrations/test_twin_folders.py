@@ -92,6 +92,11 @@ def shadowed(names, variant):
     return {f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"} <= {*names}
 
 
+def lost_its_shards(folder, variant):
+    """transformers' save of the default weights removes a variant's shards, and leaves their index."""
+    return (folder / f"model.safetensors.index.{variant}.json").exists() and not any(folder.glob(f"model.{variant}-*"))
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 16))])
 def test_twins_load_the_same_weights_and_push_the_same_side_files(models, tmp_path, monkeypatch, seed):
@@ -108,7 +113,11 @@ def test_twins_load_the_same_weights_and_push_the_same_side_files(models, tmp_pa
             if newest is None and variant is None:  # a folder's only weights are its model, whatever their name
                 continue
             shutil.rmtree(tmp_path / "cache", ignore_errors=True)
-            assert weights_in(packed, ignore_mismatched_sizes=lenient, **options) == newest
+            found = weights_in(packed, ignore_mismatched_sizes=lenient, **options)
+            if place == "folder" and lost_its_shards(tmp_path / "plain", variant):
+                assert found in (None, newest)
+                continue
+            assert found == newest
             names = hub.models[plain] if place == "hub" else [path.name for path in (tmp_path / "plain").iterdir()]
             assert shadowed(names, variant) or weights_in(plain, **options) == newest
             if newest:
