@@ -1,7 +1,7 @@
 """Reads, checks and packs each tensor when its turn comes in transformers' loader.
 
 transformers knows which tensor belongs where, and how to stack or split it. So it is given a ticket for each tensor,
-an empty one whose length is its number, and the ticket is exchanged only when the values are needed.
+a small one whose shape spells its number, and the ticket is exchanged only when the values are needed.
 """
 
 import tempfile
@@ -28,6 +28,7 @@ from bitfold.nn.slots import slots
 from bitfold.tensor import PackedTensor
 
 _COMPARED_BYTES = 16 << 20
+_TICKET_DIMS = 8  # at least, which is more than any weight has
 
 
 class Loader(Load, ConversionOps):
@@ -94,7 +95,7 @@ class Loader(Load, ConversionOps):
         self._names = sorted(self.checkpoint.tensors, key=dot_natural_key)  # the order in which transformers loads
         self.start(self._names, place.only_gpu())
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        tickets = {name: torch.empty(number, 0, device="cpu") for number, name in enumerate(self._names)}
+        tickets = {name: _ticket(number) for number, name in enumerate(self._names)}
         save_file(tickets, path := str(Path(self._folder.name, "tickets.safetensors")), {"format": "pt"})
         return path
 
@@ -123,7 +124,7 @@ class Loader(Load, ConversionOps):
 
     def exchange(self, tickets: Sequence[Tensor]) -> list[Tensor]:
         self._asked = tickets[0].dtype  # transformers has cast it as it would have cast the tensor
-        return self.reader.take([self._names[len(ticket)] for ticket in tickets])
+        return self.reader.take([self._names[_number(ticket)] for ticket in tickets])
 
     def to_convert(self, tickets: Sequence[Tensor]) -> list[Tensor]:
         """Experts are decoded and stacked on the GPU if the copies fit in the room of later weights."""
@@ -139,7 +140,7 @@ class Loader(Load, ConversionOps):
         with self.keeping_errors():
             for name, value in tensors.items():
                 value = value[0] if isinstance(value, list) else value
-                value = self.exchange([value])[0] if value.shape[1:] == (0,) else value
+                value = self.exchange([value])[0] if value.dim() >= _TICKET_DIMS else value
                 if (value := self._receive(model, name, value)) is not None:
                     left[name] = value
         error, self._error = self._error, None
@@ -245,3 +246,12 @@ class _Failure(dict[str, Tensor]):
 
     def items(self) -> NoReturn:
         raise self._error
+
+
+def _ticket(number: int) -> Tensor:
+    """Its sizes, each 1 or 2, are the number's bits. On Windows safetensors cannot read an empty tensor."""
+    return torch.zeros([int(bit) + 1 for bit in f"{number:0{_TICKET_DIMS}b}"], device="cpu")
+
+
+def _number(ticket: Tensor) -> int:
+    return int("".join(str(size - 1) for size in ticket.shape), 2)
