@@ -5,6 +5,7 @@ from typing import NamedTuple
 from bitfold.formats import TYPICAL_BITS
 
 USUAL_SHARE = 0.9  # of a GPU's memory, that an engine fills
+USUAL_BATCH = 256  # sequences
 # What `fast` gains on a busy server, and so the most cache that it may cost: usually, and with the quickest memory.
 _USUAL_GAIN, _GREATEST_GAIN = 0.08, 0.13
 _LARGE_BATCH = 32

@@ -13,8 +13,6 @@ from bitfold._core import abi, native
 from bitfold.formats import choose_layout
 from bitfold.integrations.serving.layers import marked
 
-_USUAL_BATCH = 256
-
 
 class Limits(NamedTuple):
     """What the engine was told. None leaves it open."""
@@ -40,7 +38,8 @@ def settled_later(
     within_share = (limits.share or served_layout.USUAL_SHARE) * gpu.memory_bytes - torch.cuda.memory_allocated(device)
     # Some weights were made in bf16, and will give their memory back.
     memory = min(within_share, native.free_bytes(device)) + sum(each.untyped_storage().nbytes() for each in weights)
-    batch = (limits.sequences or _USUAL_BATCH) * sum(map(_read_for_a_token, weights.items())) / max(count, 1)
+    sequences = limits.sequences or served_layout.USUAL_BATCH
+    batch = sequences * sum(map(_read_for_a_token, weights.items())) / max(count, 1)
 
     @cache
     def settle() -> str:

@@ -10,7 +10,7 @@ from bitfold.reports import units
 from bitfold.reports.fit.gpus import Gpu
 from bitfold.reports.fit.kv_cache import KvCache
 
-_USUAL_BATCH, _EXPERTS_BATCH = 256, 16
+_EXPERTS_BATCH = 16
 _BACKSTOP_BITS = 4
 
 
@@ -25,11 +25,9 @@ def plan(
     }
     weights = [info for info in packable if info.dtype == "BF16"]
     count, memory = sum(math.prod(info.shape) for info in weights), served_layout.USUAL_SHARE * card.memory_bytes
-    has_experts = any("experts." in info.name for info in weights)
+    batch = _EXPERTS_BATCH if any("experts." in info.name for info in weights) else served_layout.USUAL_BATCH
     bandwidth = 1e9 * card.chip.gigabytes_a_second / card.chip.multiprocessors if card.chip else 0
-    chosen = served_layout.choose(
-        count, memory - (plain_bytes - 2 * count), bandwidth, _EXPERTS_BATCH if has_experts else _USUAL_BATCH
-    )
+    chosen = served_layout.choose(count, memory - (plain_bytes - 2 * count), bandwidth, batch)
     # vLLM has a faster attention of its own for datacentre Blackwell.
     packs = cache.packable and not (card.chip and card.chip.capability // 10 == 10)
     room, plain_room = (max(memory - runtime_bytes - size, 0) for size in (sizes[chosen.layout], plain_bytes))
