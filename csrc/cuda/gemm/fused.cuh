@@ -28,8 +28,9 @@ struct WarpPlace {
       : team(consumer / schedule.row_warps), row_warp(consumer - team * schedule.row_warps) {}
 };
 
-// Walks a block's span of units for one warp.
-template <class Jobs>
+// Walks a block's span of units for one warp. With `kRepeatsLast`, a warp beyond its job's rows takes the last strip
+// again: an empty tile would send it, and the warps that keep in step with it, down the slow path.
+template <class Jobs, bool kRepeatsLast = false>
 class TileCursor {
  public:
   __device__ __forceinline__ TileCursor(const Jobs& jobs, WarpPlace place)
@@ -60,6 +61,7 @@ class TileCursor {
     if (left_ <= 0) return;
     const Job job = jobs_[job_];
     strip_ = jobs_.strip(job, row_warp_);
+    if (kRepeatsLast && strip_ == kNoStrip && job.end_strip) strip_ = job.end_strip - 1;
     first_token_ = job.first_token;
     tokens_ = job.tokens;
   }

@@ -175,7 +175,7 @@ class SideProducer {
   }
 
   const PackView& pack_;
-  TileCursor<Jobs> cursor_;
+  TileCursor<Jobs, true> cursor_;
   u32 from_, to_, steps_, first_col_;
   uint4 row_bytes_{};
 };
