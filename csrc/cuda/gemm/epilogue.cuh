@@ -50,12 +50,14 @@ __device__ __forceinline__ u32 part_index(const DenseJobs& jobs, u32 block, u32 
   return (place * schedule.row_warps + row_warp) * block_tokens * 4;
 }
 
-// In the order of the lanes, which is the fastest to write, or else with each token's sixteen rows together.
+// In the order of the lanes, which is the fastest to write, or else with each token's sixteen rows together. Rows 4 to
+// 7 then change places with 8 to 11, so that two readers of eight rows take whole sectors.
 template <int kSums>
 __device__ __forceinline__ void store_part(const float (&sums)[kSums], float4* part, u32 tokens, bool by_token) {
   const u32 lane = lane_index(), token = lane % 4 * 2;
   if (by_token) {
-    float2* const rows = reinterpret_cast<float2*>(part) + token * 8 + lane / 4;
+    float2* const rows =
+        reinterpret_cast<float2*>(part) + token * 8 + (lane / 4 % 2 | lane / 16 * 2 | lane / 8 % 2 * 4);
 #pragma unroll
     for (int i = 0; i < kSums / 2; i++) {
       const int ahead = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;

@@ -6,95 +6,68 @@
 namespace bitfold::cuda {
 namespace {
 
-constexpr u32 kThreads = 1024;
+constexpr u32 kMostThreads = plan::kMostNormedRows / 8, kPartsAtOnce = 4;
 
-__device__ __forceinline__ float value_of(uint2 four, int i) {
-  return bf16_to_float(u16((i < 2 ? four.x : four.y) >> i % 2 * 16));
-}
-
-template <class Value>
-__device__ __forceinline__ uint2 four_of(Value value) {
-  return {round_to_pair(value(0), value(1)), round_to_pair(value(2), value(3))};
-}
-
-// A block is a token, of which a thread holds kHeld runs of four rows. Parts are added in the order of their blocks.
-template <int kHeld>
-__global__ void __launch_bounds__(kThreads)
+// A block is a token, and a thread has eight of its rows. Parts are added in the order of their blocks.
+__global__ void __launch_bounds__(kMostThreads, 1)
     add_parts_and_normalise(const __grid_constant__ DenseJobs::Parameters parameters, const float4* parts,
-                            u32 block_tokens, const ResidualNorm norm, u16* y) {
-  constexpr u32 kAtOnce = 8 / kHeld;
-  __shared__ float warp_squares[kThreads / kLanes];
+                            u32 block_tokens, const ResidualNorm norm, Bf16x8* y) {
+  __shared__ float warp_squares[kMostThreads / kLanes];
   release_dependents();
   const plan::Schedule& schedule = parameters.schedule;
-  const u32 token_block = blockIdx.x / parameters.job_tokens, token = blockIdx.x - token_block * parameters.job_tokens;
-  const u32 runs = parameters.rows / 4;
-  const u64 row = u64(blockIdx.x) * runs;
-  const uint2 *residual = reinterpret_cast<const uint2*>(norm.residual) + row,
-              *weight = reinterpret_cast<const uint2*>(norm.weight);
+  const u32 vectors = parameters.rows / 8, at = min(threadIdx.x, vectors - 1);
+  const u64 mine = u64(blockIdx.x) * vectors + at;
+  const Bf16x8 *residual = reinterpret_cast<const Bf16x8*>(norm.residual) + mine,
+               *weight = reinterpret_cast<const Bf16x8*>(norm.weight) + at;
+  if (at % 8 == 0) prefetch_line(weight), prefetch_line(residual);  // the layer's products have pushed these out of L2
 
+  const u32 token_block = blockIdx.x / parameters.job_tokens, token = blockIdx.x - token_block * parameters.job_tokens;
+  const u32 row_block = at / 2 / schedule.row_warps, row_warp = at / 2 - row_block * schedule.row_warps;
+  const DenseJobs jobs(parameters, row_block, block_tokens);
+  const u32 job = token_block * schedule.row_blocks + jobs.block(), first = schedule.first_block_of(job);
+  const auto part_of = [&](u32 block) {
+    return part_index(jobs, block, job, row_warp, block_tokens) + token * 4 + at % 2;
+  };
   // Every block of a job but the first starts with that job, so their parts lie evenly spaced.
   const u32 spacing = 2 * (schedule.row_warps << schedule.multicast) * block_tokens * 4;
-  u32 firsts[kHeld], seconds[kHeld], counts[kHeld], most = 0;
-#pragma unroll
-  for (u32 i = 0, run = threadIdx.x; i < kHeld; i++, run += kThreads) {
-    const u32 strip = run / 4, row_block = strip / schedule.row_warps,
-              row_warp = strip - row_block * schedule.row_warps;
-    const DenseJobs jobs(parameters, row_block, block_tokens);
-    const u32 job = token_block * schedule.row_blocks + jobs.block(), first = schedule.first_block_of(job);
-    firsts[i] = part_index(jobs, first, job, row_warp, block_tokens) + token * 4 + run % 4;
-    seconds[i] = part_index(jobs, first + 1, job, row_warp, block_tokens) + token * 4 + run % 4;
-    counts[i] = run < runs ? schedule.last_block_of(job) - first + 1 : 0;
-    most = max(most, counts[i]);
-  }
-  if (threadIdx.x * 16 < runs) {  // the layer's products have pushed these out of L2
-    prefetch_line(weight + threadIdx.x * 16);
-    prefetch_line(residual + threadIdx.x * 16);
-  }
-  wait_for_inputs();
+  u32 next = part_of(first), later = part_of(first + 1);
+  int left = int(schedule.last_block_of(job) - first + 1);
+  if (next | later | left) wait_for_inputs();  // Always, but now ptxas cannot put the divisions after the wait.
 
-  uint2 held[kHeld] = {}, weights[kHeld] = {};
-#pragma unroll
-  for (u32 i = 0, run = threadIdx.x; i < kHeld; i++, run += kThreads) {
-    if (counts[i]) held[i] = residual[run], weights[i] = weight[run];
-  }
-  float sums[kHeld][4] = {};
+  const Bf16x8 held = *residual, weights = *weight;
+  float sums[8] = {};
 #pragma unroll 1
-  for (u32 base = 0; base < most; base += kAtOnce) {
-    float4 theirs[kHeld * kAtOnce];
+  for (; left > 0; left -= kPartsAtOnce) {
+    float4 theirs[2 * kPartsAtOnce] = {};
 #pragma unroll
-    for (u32 n = 0; n < kHeld * kAtOnce; n++) {
-      const u32 i = n / kAtOnce, part = base + n % kAtOnce;
-      theirs[n] = part < counts[i] ? __ldcg(parts + (part ? seconds[i] + (part - 1) * spacing : firsts[i])) : float4{};
+    for (int i = 0; i < kPartsAtOnce; i++, next = later, later += spacing) {
+      if (i < left) theirs[2 * i] = __ldcg(parts + next), theirs[2 * i + 1] = __ldcg(parts + next + 2);
     }
 #pragma unroll
-    for (u32 n = 0; n < kHeld * kAtOnce; n++) add_four(sums[n / kAtOnce], theirs[n]);
+    for (int i = 0; i < 2 * kPartsAtOnce; i++) add_four(sums + i % 2 * 4, theirs[i]);
   }
 
+  const Bf16x8 product = Bf16x8::of([&](int c) { return sums[c]; });
+  const Bf16x8 sum = Bf16x8::of([&](int c) { return held[c] + product[c]; });
+  const bool real = threadIdx.x < vectors;
+  if (real) reinterpret_cast<Bf16x8*>(norm.sum)[mine] = sum;
   float squares = 0;
 #pragma unroll
-  for (u32 i = 0, run = threadIdx.x; i < kHeld; i++, run += kThreads) {
-    held[i] = four_of([&](int c) { return value_of(held[i], c) + rounded(sums[i][c]); });
-    if (counts[i]) reinterpret_cast<uint2*>(norm.sum)[row + run] = held[i];
-#pragma unroll
-    for (int c = 0; c < 4; c++) squares += value_of(held[i], c) * value_of(held[i], c);
-  }
-  const float scale = rsqrtf(block_sum(squares, warp_squares) / float(parameters.rows) + norm.epsilon);
-#pragma unroll
-  for (u32 i = 0, run = threadIdx.x; i < kHeld; i++, run += kThreads) {
-    if (!counts[i]) continue;
-    reinterpret_cast<uint2*>(y)[row + run] =
-        four_of([&](int c) { return value_of(weights[i], c) * rounded(value_of(held[i], c) * scale); });
-  }
+  for (int c = 0; c < 8; c++) squares += sum[c] * sum[c];
+  const float scale = rsqrtf(block_sum(real ? squares : 0, warp_squares) / float(parameters.rows) + norm.epsilon);
+  const Bf16x8 scaled = Bf16x8::of([&](int c) { return sum[c] * scale; });
+  if (real) y[mine] = Bf16x8::of([&](int c) { return weights[c] * scaled[c]; });
 }
 
 }  // namespace
 
 void launch_sm90_normed(const FusedParameters<DenseJobs>& p, int block_tokens, const ResidualNorm& norm,
                         const Launch& product) {
-  static_assert(plan::kMostNormedRows == 2 * 4 * kThreads);
-  launch(p.jobs.rows <= 4 * kThreads ? add_parts_and_normalise<1> : add_parts_and_normalise<2>,
-         {p.jobs.tokens, kThreads, 0, product.stream, product.overlap}, p.jobs, p.parts, u32(block_tokens), norm,
-         p.io.y);
+  // Blocks start early, on the few multiprocessors that the product has left. Asking for over half of the shared memory
+  // keeps them from crowding there.
+  const size_t unused = p.jobs.tokens <= product.grid.x ? 128 * 1024 : 0;
+  const Launch how{p.jobs.tokens, round_up<u32>(p.jobs.rows / 8, kLanes), unused, product.stream, product.overlap};
+  launch(add_parts_and_normalise, how, p.jobs, p.parts, u32(block_tokens), norm, reinterpret_cast<Bf16x8*>(p.io.y));
 }
 
 }  // namespace bitfold::cuda
