@@ -18,7 +18,7 @@ from bitfold.bench import DEFAULT_SOURCE, kernels, timing
 from bitfold.bench.weights import WeightPool
 from bitfold.errors import ArgumentError
 
-BLOCK_TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 256)
+BLOCK_TOKENS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
 FORMS = [(2, 4), (2, 6), (2, 8), (3, 4), (3, 5), (4, 2), (4, 3), (4, 4), (6, 2), (8, 1), (8, 2), (12, 1), (16, 1)]
 
 

@@ -1,9 +1,9 @@
 // The cost model's constants: times in microseconds, and factors. cost.cpp has the formulas.
 //
 // They are fitted to timings of every block shape, to lose the least time by the planner's choice rather than to
-// predict times. The wgmma blocks of 64 tokens and more are fitted to an H100, that of 32 to an H200, and the rest to
-// both. The mma blocks of 128 and 256 tokens are estimates from an H100's timings. Other GPUs borrow all of them, with
-// their own bandwidth and multiprocessor count. To refit some or all:
+// predict times. Most wgmma blocks of 64 tokens and more are fitted to an H100; those of 32 and 224, and `fast` at
+// 256, to an H200; and the rest to both. The mma blocks of 128 and 256 tokens are estimates from an H100's timings.
+// Other GPUs borrow all of them, with their own bandwidth and multiprocessor count. To refit some or all:
 //
 //   python benchmarks/planner/measure.py > mine.jsonl
 //   python benchmarks/planner/fit.py mine.jsonl --only 'WGMMA, 256'
@@ -39,7 +39,8 @@ constexpr Kernel kKernels[] = {
     {BITFOLD_ROUTE_WGMMA, 128, {1.50, 0.457}, {0.155, 0.634}},
     {BITFOLD_ROUTE_WGMMA, 160, {0.732, 0.859}, {0.0931, 0.837}},
     {BITFOLD_ROUTE_WGMMA, 192, {1.49, 0.638}, {0.159, 0.859}},
-    {BITFOLD_ROUTE_WGMMA, 256, {1.47, 0.630}, {0.779, 0.884}},
+    {BITFOLD_ROUTE_WGMMA, 224, {1.40, 0.570}, {0.630, 0.740}},
+    {BITFOLD_ROUTE_WGMMA, 256, {1.47, 0.630}, {0.700, 0.830}},
 };
 // clang-format on
 
@@ -53,6 +54,7 @@ constexpr double kOverPeakBandwidth = 0.838;  // scales the time to read the wei
 constexpr double kScatteredReads = 0.102;     // this / teams is added to that factor: more teams read longer runs
 constexpr double kBlockKilobyte = 0.000919;   // for each kB that one thread block reads
 constexpr double kSharedKilobyte = 8.41e-05;  // added to that for each block that competes for L2
+constexpr double kRereads = 0.275;            // the share of the weights that stream-K reads again, each time
 constexpr double kMulticastShare = 0.475;     // the fraction of x that a block pays for with multicast
 
 // The prologue, and the parts of a unit and of the traffic that the pipeline does not hide.

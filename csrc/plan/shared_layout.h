@@ -9,7 +9,7 @@ namespace bitfold::plan {
 
 // The token counts that each kernel is compiled for.
 using MmaTokens = std::integer_sequence<int, 8, 16, 32, 64, 128, 256>;
-using WgmmaTokens = std::integer_sequence<int, 8, 16, 32, 64, 96, 128, 160, 192, 256>;
+using WgmmaTokens = std::integer_sequence<int, 8, 16, 32, 64, 96, 128, 160, 192, 224, 256>;
 using GroupedTokens = std::integer_sequence<int, 8, 32>;
 using SortedMmaTokens = std::integer_sequence<int, 32, 128>;
 using SortedWgmmaTokens = std::integer_sequence<int, 8, 16, 32, 64, 128, 192>;

@@ -33,7 +33,7 @@ def packs():
 
 
 def products():
-    routes, sizes = (abi.ROUTE_MMA, abi.ROUTE_WGMMA), (8, 16, 32, 64, 96, 128, 160, 192, 256)
+    routes, sizes = (abi.ROUTE_MMA, abi.ROUTE_WGMMA), (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
     for layout, route, size in itertools.product(PACKED, routes, sizes):
         options = abi.Options(route, 0, size)
         with suppress(ArgumentError):  # not every route has every size

@@ -37,7 +37,7 @@ def on_hopper():
 
 
 @pytest.mark.parametrize("flags", [abi.NO_MULTICAST, abi.MULTICAST], ids=["staged", "multicast"])
-@pytest.mark.parametrize("block_tokens", [64, 96, 128, 160, 192, 256])
+@pytest.mark.parametrize("block_tokens", [64, 96, 128, 160, 192, 224, 256])
 def test_long_inputs(layout, flags, block_tokens):
     weight, matrix = packed("normal", 600, 1040, layout)
     bias, ran = random(600), 0
@@ -55,7 +55,7 @@ def test_long_inputs(layout, flags, block_tokens):
     assert ran >= 12
 
 
-@pytest.mark.parametrize("block_tokens", [8, 16, 32, 64, 96, 128, 160, 192, 256])
+@pytest.mark.parametrize("block_tokens", [8, 16, 32, 64, 96, 128, 160, 192, 224, 256])
 @pytest.mark.parametrize("kind", ["normal", "heavy_tails"])
 def test_a_gated_product_equals_its_two_kernels(layout, kind, block_tokens):
     inner, cols, ran = 304, 1040, 0

@@ -102,7 +102,7 @@ def test_a_long_input_does_not_copy_a_plain_pack():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("block_tokens", [8, 16, 32, 64, 96, 128, 160, 192, 256])
+@pytest.mark.parametrize("block_tokens", [8, 16, 32, 64, 96, 128, 160, 192, 224, 256])
 def test_every_block_shape(layout, block_tokens):
     weight, matrix = packed("normal", 600, 2336, layout)
     x, bias, ran = inputs(block_tokens + 3, 2336), random(600), 0

@@ -89,6 +89,16 @@ def test_short_matrices_still_fill_a_gpu_with_fast_memory(shape):
         assert plan(device, shape, tokens).blocks >= device.multiprocessors * 0.6
 
 
+@pytest.mark.parametrize("tokens", [448, 896])
+def test_hopper_multiplies_no_padding_where_a_block_of_tokens_divides_the_input(tokens):
+    assert tokens % plan(H100, (24576, 4096), tokens, PACKS[2]).block_tokens == 0
+
+
+@pytest.mark.parametrize("tokens", [800, 960, 1400, 1800])
+def test_stream_k_does_not_read_weights_larger_than_l2_many_times_over(tokens):
+    assert plan(H100, (4096, 12288), tokens, PACKS[2]).launches == 1
+
+
 def test_attentions_runs_cover_every_page(tmp_path):
     source = ROOT / "tests/native/attention_schedule_test.cpp"
     includes = [f"-I{ROOT / 'csrc'}", f"-I{ROOT / 'include'}"]

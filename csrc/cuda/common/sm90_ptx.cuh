@@ -147,6 +147,7 @@ __device__ __forceinline__ void wgmma_wait() {
 #define BITFOLD_SUMS_64(i) BITFOLD_SUMS_32(i), BITFOLD_SUMS_32(i + 32)
 #define BITFOLD_SUMS_80(i) BITFOLD_SUMS_64(i), BITFOLD_SUMS_16(i + 64)
 #define BITFOLD_SUMS_96(i) BITFOLD_SUMS_64(i), BITFOLD_SUMS_32(i + 64)
+#define BITFOLD_SUMS_112(i) BITFOLD_SUMS_96(i), BITFOLD_SUMS_16(i + 96)
 #define BITFOLD_SUMS_128(i) BITFOLD_SUMS_64(i), BITFOLD_SUMS_64(i + 64)
 #define BITFOLD_SLOTS_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define BITFOLD_SLOTS_32 BITFOLD_SLOTS_16 \
@@ -182,8 +183,9 @@ __device__ __forceinline__ void wgmma(float* sums, const u32* a, u32 x, bool add
   if constexpr (kTokens == 128) BITFOLD_WGMMA(128, 64, "{%64, %65, %66, %67}, %68", "%69");
   if constexpr (kTokens == 160) BITFOLD_WGMMA(160, 80, "{%80, %81, %82, %83}, %84", "%85");
   if constexpr (kTokens == 192) BITFOLD_WGMMA(192, 96, "{%96, %97, %98, %99}, %100", "%101");
+  if constexpr (kTokens == 224) BITFOLD_WGMMA(224, 112, "{%112, %113, %114, %115}, %116", "%117");
   if constexpr (kTokens == 256) BITFOLD_WGMMA(256, 128, "{%128, %129, %130, %131}, %132", "%133");
-  static_assert(kTokens % 32 == 0 && kTokens != 224);
+  static_assert(kTokens % 32 == 0);
 }
 
 }  // namespace bitfold::cuda
