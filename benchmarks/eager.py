@@ -19,7 +19,8 @@ from bitfold.bench import DEFAULT_SOURCE, generate, timing
 from bitfold.bench.weights import WeightPool
 
 ENGINES = {"compact": {"layout": "compact"}, "fast": {"layout": "fast"}, "exact": {"layout": "compact", "exact": True}}
-Steps = Callable[[Any], dict[str, float]]  # from a model to each case's seconds
+Timers = dict[str, Callable[[], float]]  # by case; each runs a step and gives its seconds
+TURNS = 7
 
 
 def filled(make: Callable[[], nn.Module], pool: WeightPool) -> Any:
@@ -33,9 +34,8 @@ def filled(make: Callable[[], nn.Module], pool: WeightPool) -> Any:
     return model
 
 
-def seconds(step: Callable[[], object]) -> float:
-    step()
-    return generate.seconds(step, 3)
+def timer(step: Callable[[], object]) -> Callable[[], float]:
+    return partial(generate.seconds, step, 1)
 
 
 def language_model() -> nn.Module:
@@ -50,21 +50,22 @@ def image_model() -> nn.Module:
     return FluxTransformer2DModel()
 
 
-@torch.no_grad()
-def calls(model: Any) -> dict[str, float]:
-    """The best round, each of so few launches that none waits for room in the GPU's queue."""
-    x, rounds = torch.randn(1, 1024, dtype=torch.bfloat16, device="cuda"), []
-    for _ in range(20):
+def calls(model: Any) -> Timers:
+    x = torch.randn(1, 1024, dtype=torch.bfloat16, device="cuda")
+
+    @torch.no_grad()
+    def one_round() -> float:
+        """Of so few launches that none waits for room in the GPU's queue."""
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(100):
             model(x)
-        rounds.append((time.perf_counter() - start) / 100)
-    return {"host time a call": min(rounds)}
+        return (time.perf_counter() - start) / 100
+
+    return {"host time a call": lambda: min(one_round() for _ in range(10))}
 
 
-@torch.no_grad()
-def image(model: Any) -> dict[str, float]:
+def image(model: Any) -> Timers:
     random, found = partial(torch.randn, dtype=torch.bfloat16, device="cuda"), {}
     text = {
         "encoder_hidden_states": random(1, 512, 4096),
@@ -74,11 +75,11 @@ def image(model: Any) -> dict[str, float]:
     for side in (512, 1024):
         tokens = (side // 16) ** 2
         step = partial(model, random(1, tokens, 64), timestep=random(1), img_ids=random(tokens, 3), **text)
-        found[f"FLUX step, {side} x {side}"] = seconds(step)
+        found[f"FLUX step, {side} x {side}"] = timer(torch.no_grad()(step))
     return found
 
 
-def lora(model: Any) -> dict[str, float]:
+def lora(model: Any) -> Timers:
     from peft import LoraConfig, get_peft_model
 
     model.gradient_checkpointing_enable()
@@ -92,14 +93,14 @@ def lora(model: Any) -> dict[str, float]:
         optimizer.zero_grad()
 
     batches = {tokens: torch.randint(100_000, (1, tokens), device="cuda") for tokens in (512, 2048)}
-    return {f"LoRA step, {tokens} tokens": seconds(partial(step, ids)) for tokens, ids in batches.items()}
+    return {f"LoRA step, {tokens} tokens": timer(partial(step, ids)) for tokens, ids in batches.items()}
 
 
-def exact(model: Any) -> dict[str, float]:
-    return {"generate() of 16 tokens": seconds(partial(generate.generating(model, 1, 16, False), 16))}
+def exact(model: Any) -> Timers:
+    return {"generate() of 16 tokens": timer(partial(generate.generating(model, 1, 16, False), 16))}
 
 
-BENCHMARKS: dict[str, tuple[Callable[[], nn.Module], Steps, list[str]]] = {
+BENCHMARKS: dict[str, tuple[Callable[[], nn.Module], Callable[[Any], Timers], list[str]]] = {
     "calls": (lambda: nn.Linear(1024, 1024, bias=False), calls, ["compact", "exact"]),
     "image": (image_model, image, ["compact", "fast", "exact"]),
     "lora": (language_model, lora, ["compact", "fast"]),
@@ -108,12 +109,14 @@ BENCHMARKS: dict[str, tuple[Callable[[], nn.Module], Steps, list[str]]] = {
 
 
 def rows(name: str, pool: WeightPool) -> Iterator[dict[str, Any]]:
-    make, steps, engines = BENCHMARKS[name]
-    baseline = steps(filled(make, pool))
+    make, timers, engines = BENCHMARKS[name]
+    baseline = timers(filled(make, pool))
     for engine in engines:
-        for case, taken in steps(bitfold.compress(filled(make, pool), **ENGINES[engine])).items():
-            figures = {"microseconds": round(1e6 * taken, 1), "bf16_microseconds": round(1e6 * baseline[case], 1)}
-            row = {"case": case, "engine": engine, **figures, "speedup": round(baseline[case] / taken, 3)}
+        for case, ours in timers(bitfold.compress(filled(make, pool), **ENGINES[engine])).items():
+            # They take turns, because a host's speed drifts by more than they differ.
+            taken, plain = map(min, zip(*((ours(), baseline[case]()) for _ in range(TURNS)), strict=True))
+            figures = {"microseconds": round(1e6 * taken, 1), "bf16_microseconds": round(1e6 * plain, 1)}
+            row = {"case": case, "engine": engine, **figures, "speedup": round(plain / taken, 3)}
             print(row, file=sys.stderr, flush=True)
             yield row
 
@@ -126,7 +129,7 @@ def main() -> None:
     timing.require_gpu()
     pool = WeightPool(arguments.weights)
     measured = [row for name in arguments.benchmarks for row in rows(name, pool)]
-    method = "By the wall clock, against the same bf16 model without Bitfold: the median of three steps after a first."
+    method = f"By the wall clock, in turns with the same bf16 model without Bitfold: the best of {TURNS} steps."
     print(json.dumps({"kind": "eager", "machine": timing.machine(), "method": method, "rows": measured}, indent=1))
 
 
