@@ -79,7 +79,7 @@ def start_with_route(monkeypatch):
     from bitfold._core.routes import planning
 
     def forget():
-        for remembered in (planning._asked, planning._options, planning._plan):
+        for remembered in (planning._asked, planning._options, planning._plan, planning._call):
             remembered.cache_clear()
 
     yield lambda route: (monkeypatch.setenv("BITFOLD_ROUTE", route), forget())

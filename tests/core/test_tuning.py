@@ -31,6 +31,7 @@ def start_afresh():
     tuning.in_use.cache_clear()
     planning._saved.cache_clear()
     planning._plan.cache_clear()
+    planning._call.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -40,24 +40,20 @@ def matrix(blob: Tensor, header: Sequence[int]) -> abi.Matrix:
     """The result is shared: do not change it."""
     if graph_guard.count:
         graph_guard.note(blob.data_ptr())
-    return _matrix(blob.data_ptr(), blob.numel(), blob.get_device(), *header)
+    return matrix_at(blob.data_ptr(), blob.numel(), blob.get_device(), *header)
 
 
 @lru_cache(maxsize=4096)
-def _matrix(address: int, size: int, device: int, rows: int, cols: int, *form: int) -> abi.Matrix:
+def matrix_at(address: int, size: int, device: int, rows: int, cols: int, *form: int) -> abi.Matrix:
     return abi.Matrix(address, size, rows, cols, device, *form)
-
-
-def stream(device: int) -> int:
-    return 0 if device < 0 else torch_compat.raw_stream(device)
 
 
 def context(device: int, workspace: Tensor | None = None) -> abi.Context:
     """The result may be shared: do not change it."""
-    threads = torch.get_num_threads() if device < 0 else 0
+    stream, threads = (0, torch.get_num_threads()) if device < 0 else (torch_compat.raw_stream(device), 0)
     if workspace is None:
-        return _bare_context(stream(device), threads)
-    return abi.Context(stream(device), workspace.data_ptr(), workspace.numel(), threads)
+        return _bare_context(stream, threads)
+    return abi.Context(stream, workspace.data_ptr(), workspace.numel(), threads)
 
 
 @lru_cache(maxsize=64)

@@ -5,7 +5,6 @@ The ops check every argument but the pack's contents. The `run_*` kernels behind
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -23,7 +22,10 @@ def run_unpack(blob: Tensor, header: Sequence[int], first: int, count: int) -> T
     out = blob.new_empty(count, header[1], dtype=torch.bfloat16)
     if count and header[1]:
         matrix = native.matrix(blob, header)
-        with staging.fetched(matrix) if count == header[0] else nullcontext([matrix]) as (matrix,):
+        if staging.homes and count == header[0]:
+            with staging.fetched(matrix) as (matrix,):
+                abi.unpack(matrix, first, count, out.data_ptr(), native.context(matrix.device))
+        else:
             abi.unpack(matrix, first, count, out.data_ptr(), native.context(matrix.device))
     return out
 

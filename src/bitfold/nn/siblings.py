@@ -41,21 +41,26 @@ def untouched(parent: nn.Module, own_hooks: int = 0) -> bool:
     """Whether only listed code can run between the start of a call of `parent` and its last sibling."""
     if len(parent._forward_pre_hooks) > own_hooks or torch_compat.has_global_hooks() or not input_name(type(parent)):
         return False
-    if not _is_plain(parent):
-        return False
-    modules = [child for name, child in parent._modules.items() if not _runs_later(type(parent), name)]
+    # With adapters there are dozens of modules to visit in every call, so each class is asked about once.
+    modules, stock = [parent], set()
     while modules:
-        if (module := modules.pop()) is not None:
-            if module._forward_pre_hooks or module._forward_hooks or not _is_plain(module):
+        if (module := modules.pop()) is None:
+            continue
+        own, kind = module.__dict__, type(module)
+        if module._backward_hooks or module._backward_pre_hooks or own.get("inplace"):
+            return False
+        if "forward" in own or kind not in stock:
+            if stock_code.runs_own_forward(module):
+                stock.add(kind)
+            elif not any(check(module) for check in extensions.transparent_forward_checks):
                 return False
-            modules.extend(module._modules.values())
+        if module is parent:
+            modules += [child for name, child in parent._modules.items() if not _runs_later(kind, name)]
+        elif module._forward_pre_hooks or module._forward_hooks:
+            return False
+        else:
+            modules += module._modules.values()
     return True
-
-
-def _is_plain(module: nn.Module) -> bool:
-    if module._backward_hooks or module._backward_pre_hooks or module.__dict__.get("inplace"):
-        return False
-    return stock_code.runs_own_forward(module) or any(check(module) for check in extensions.transparent_forward_checks)
 
 
 def find(root: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Linear]]]:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from bitfold._core import abi, native, staging
-from bitfold._core.routes import unpacked
-from bitfold._core.routes.planning import plan
+from bitfold._core.routes import planning, unpacked
 
 
 def aligned_rows(x: Tensor, cols: int) -> tuple[Tensor, int]:
@@ -37,14 +36,14 @@ def run_product(
         return y
     if not cols:
         return y.zero_() if bias is None else y.copy_(bias)
-    chosen, options = plan(blob, header, tokens)
-    matrix, (x, stride) = native.matrix(blob, header), aligned_rows(x, cols)
+    matrix, options, slice_rows, workspace_bytes = planning.call(blob, header, tokens)
+    x, stride = aligned_rows(x, cols)
     bias = None if bias is None else bias.contiguous()
-    if chosen.route == abi.ROUTE_UNPACK:
+    if slice_rows:
         with torch.no_grad(), staging.fetched(matrix) as (matrix,):
-            unpacked.product(blob, matrix, x.view(tokens, cols), bias, y.view(tokens, rows), chosen.slice_rows)
+            unpacked.product(blob, matrix, x.view(tokens, cols), bias, y.view(tokens, rows), slice_rows)
         return y
-    workspace = blob.new_empty(chosen.workspace_bytes) if chosen.workspace_bytes else None
+    workspace = blob.new_empty(workspace_bytes) if workspace_bytes else None
     address, context = None if bias is None else bias.data_ptr(), native.context(matrix.device, workspace)
     if not staging.homes:  # An empty `with` would add a thirtieth to the call's host time.
         abi.product(matrix, x.data_ptr(), stride, tokens, address, y.data_ptr(), rows, options, context, next_pack)
@@ -56,6 +55,6 @@ def run_product(
 
 def scratch_bytes(blob: Tensor, header: Sequence[int], tokens: int) -> int:
     """What a product allocates besides its result, with or without an epilogue."""
-    chosen, _ = plan(blob, header, tokens)
-    normed, _ = plan(blob, header, tokens, abi.EPILOGUE_NORM)
+    chosen, _ = planning.plan(blob, header, tokens)
+    normed, _ = planning.plan(blob, header, tokens, abi.EPILOGUE_NORM)
     return max(chosen.workspace_bytes, normed.workspace_bytes) + 2 * min(chosen.slice_rows, header[0]) * header[1]

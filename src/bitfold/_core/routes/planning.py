@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 
 from torch import Tensor
 
-from bitfold._core import abi
+from bitfold._core import abi, graph_guard, native
 from bitfold._core.routes import thresholds, tuning
 from bitfold.errors import ArgumentError
 
@@ -107,6 +107,21 @@ def plan(blob: Tensor, header: Sequence[int], tokens: int, epilogue: int = 0) ->
     With an epilogue, there is no route where a kernel of its own serves better.
     """
     return _plan(tuple(header), blob.numel(), blob.get_device(), tokens, _forced.get(), epilogue)
+
+
+@lru_cache(maxsize=4096)
+def _call(
+    address: int, size: int, device: int, header: tuple[int, ...], tokens: int, fields: tuple[int, ...]
+) -> tuple[abi.Matrix, abi.Options, int, int]:
+    chosen, options = _plan(header, size, device, tokens, fields, 0)
+    return native.matrix_at(address, size, device, *header), options, chosen.slice_rows, chosen.workspace_bytes
+
+
+def call(blob: Tensor, header: Sequence[int], tokens: int) -> tuple[abi.Matrix, abi.Options, int, int]:
+    """`native.matrix` and `plan` in one look-up: the pack, the options, any rows to unpack at once, and workspace."""
+    if graph_guard.count:
+        graph_guard.note(blob.data_ptr())
+    return _call(blob.data_ptr(), blob.numel(), blob.get_device(), tuple(header), tokens, _forced.get())
 
 
 def grouped_options() -> abi.Options:

@@ -75,7 +75,7 @@ def direct(x: Tensor, weight: PackedTensor, bias: Tensor | None, exact: bool) ->
     if not (rows and _ordinary(x, blob, bias) and weight._rows == (0, rows)):
         return None
     device = blob.device
-    if x.dtype is not torch.bfloat16 or x.device != device or not x.ndim or x.size(-1) != cols:
+    if x.dtype is not torch.bfloat16 or x.device != device or not x.ndim or x.shape[-1] != cols:
         return None
     if bias is not None and (bias.dtype is not torch.bfloat16 or bias.device != device or bias.shape != (rows,)):
         return None
