@@ -13,9 +13,9 @@ import numpy as np
 
 from bitfold.checkpoint import manifest, numpy_packs
 from bitfold.checkpoint.files import Bytes
-from bitfold.checkpoint.header import Entry, Header, header_text
-from bitfold.checkpoint.manifest import Record
-from bitfold.checkpoint.model import Checkpoint, Shard
+from bitfold.checkpoint.header import Header, header_text
+from bitfold.checkpoint.manifest import Shard, TensorInfo
+from bitfold.checkpoint.model import Checkpoint
 from bitfold.checkpoint.threads import THREADS
 from bitfold.config import reason_to_keep
 from bitfold.formats import LAYOUTS
@@ -29,10 +29,10 @@ class FileWriter:
     def __init__(self, path: Path, source: Header, origin: dict[str, Any]) -> None:
         """`origin` must be as long, in JSON, as the one that `finish` will be given."""
         self.path, self._source = path, source
-        self.records: dict[str, Record] = {}
+        self.tensors: dict[str, TensorInfo] = {}
         # The header comes first but depends on the packs' sizes, so it gets all the room that it could need.
         entries, layout = source.entries.values(), max(LAYOUTS, key=len)
-        table = [(entry, Record(layout, entry.nbytes, "0" * 16, "0" * 64)) for entry in entries]
+        table = [TensorInfo.of(entry, entry.nbytes, layout, "0" * 16, "0" * 64) for entry in entries]
         longest = (replace(entry, shape=(*entry.shape, entry.nbytes), nbytes=0) for entry in entries)
         room = len(header_text(longest, manifest.metadata(table, origin, source)))
         room += 2 * len(str(source.data_bytes)) * len(entries)
@@ -41,17 +41,17 @@ class FileWriter:
         with open(path, "xb") as file:
             file.truncate(8 + self._room)
 
-    def append(self, name: str, data: Bytes, record: Record) -> None:
-        self.records[name] = record
+    def append(self, data: Bytes, info: TensorInfo) -> None:
+        self.tensors[info.name] = info
         with open(self.path, "ab") as file:
             file.write(data.data)
             if hasattr(os, "posix_fadvise"):  # This starts the disk, which would otherwise idle until the end.
                 os.posix_fadvise(file.fileno(), file.tell() - len(data), len(data), os.POSIX_FADV_DONTNEED)
 
     def finish(self, origin: dict[str, Any]) -> None:
-        table = [(self._source.entries[name], record) for name, record in self.records.items()]
-        stored = (record.stored_entry(entry) for entry, record in table)
-        text = header_text(stored, manifest.metadata(table, origin, self._source)).rstrip().ljust(self._room)
+        stored = (info.stored_entry() for info in self.tensors.values())
+        text = header_text(stored, manifest.metadata(self.tensors.values(), origin, self._source))
+        text = text.rstrip().ljust(self._room)
         assert len(text) == self._room
         with open(self.path, "r+b") as file:
             file.write(Header(text, {}, {}).to_bytes())
@@ -65,23 +65,23 @@ class Copy(NamedTuple):
     writer: FileWriter
     unpacked: Container[str]
 
-    def to_write(self, packs: bool) -> list[Entry]:
-        left = [entry for name, entry in self.shard.source.entries.items() if name not in self.writer.records]
+    def to_write(self, packs: bool) -> list[TensorInfo]:
+        left = [self.shard.tensors[name] for name in self.shard.source.entries if name not in self.writer.tensors]
         if packs:
             return [each for each in left if not (each.name in self.unpacked or reason_to_keep(each.dtype, each.shape))]
-        return sorted(left, key=lambda entry: -entry.element_bytes)
+        return sorted(left, key=lambda info: -info.element_bytes)
 
-    def encode(self, entry: Entry, layout: str | None, buffer: Bytes) -> tuple[Bytes, Record]:
-        source = self.source.stored(self.shard.tensors[entry.name], buffer[: entry.nbytes])
-        return numpy_packs.encode(entry, source, layout, buffer[entry.nbytes + -entry.nbytes % 64 :])
+    def encode(self, info: TensorInfo, layout: str | None, buffer: Bytes) -> tuple[Bytes, TensorInfo]:
+        source = self.source.stored(info, buffer[: info.nbytes])
+        return numpy_packs.encode(info, source, layout, buffer[info.nbytes + -info.nbytes % 64 :])
 
-    def write(self, entry: Entry, packs: bool, encoding: Future[tuple[Bytes, Record]]) -> int:
+    def write(self, packs: bool, encoding: Future[tuple[Bytes, TensorInfo]]) -> int:
         """Returns the source's bytes that are done with. A tensor that did not shrink waits for the plain ones."""
-        data, record = encoding.result()
-        if packs and not record.layout:
+        data, info = encoding.result()
+        if packs and not info.layout:
             return 0
-        self.writer.append(entry.name, data, record)
-        return entry.nbytes
+        self.writer.append(data, info)
+        return info.nbytes
 
 
 class _Buffers:
@@ -109,7 +109,7 @@ class _Buffers:
         self._spare.append(buffer)
 
 
-def _in_turn(copies: list[Copy], packs: bool) -> Iterator[tuple[int, Entry]]:
+def _in_turn(copies: list[Copy], packs: bool) -> Iterator[tuple[int, TensorInfo]]:
     """A tensor from each of several files in turn, with its file's number, since a file takes one write at a time."""
     for first in range(0, len(copies), THREADS):
         numbers = range(len(copies))[first : first + THREADS]
@@ -136,7 +136,7 @@ def write_data(copies: list[Copy], layout: str, advance: Callable[[int], None]) 
                 while len(running) > 2 * THREADS or (buffer := buffers.take(size)) is None:
                     finish_oldest()
                 encoding = encoders.submit(copies[number].encode, entry, layout if packs else None, buffer)
-                running.append((writers[number % THREADS].submit(copies[number].write, entry, packs, encoding), buffer))
+                running.append((writers[number % THREADS].submit(copies[number].write, packs, encoding), buffer))
                 del buffer, encoding  # or they would outlive their place in the budget
             while running:
                 finish_oldest()

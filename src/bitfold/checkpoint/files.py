@@ -1,10 +1,10 @@
 """Opening untrusted files: the limits, and the faults that any kind of file can have."""
 
-import codecs
 import hashlib
 import json
 import os
 import re
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -106,7 +106,7 @@ def parse_json(data: str | bytes, path: object, kind: type = dict) -> Any:
 
 def has_byte_order_mark(path: Path) -> bool:
     with open_file(path) as (file, _):
-        return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return json.detect_encoding(file.read(4)) != "utf-8"
 
 
 def write_json(path: Path, value: dict[str, Any], *, ascii_only: bool = True) -> None:
@@ -116,20 +116,13 @@ def write_json(path: Path, value: dict[str, Any], *, ascii_only: bool = True) ->
         file.write("\n")
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
-    """Apart from `hash_file`, so that a failed write is not taken for a failed read."""
+def hash_file(path: Path) -> str:
     with open_file(path) as (file, _):
-        while chunk := file.read(CHUNK_BYTES):
-            yield chunk
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def hash_file(path: Path, copy_to: Path | None = None) -> str:
-    """The SHA-256 of a file, which is copied on the way if asked."""
-    digest = hashlib.sha256()
-    if copy_to:
-        copy_to.parent.mkdir(parents=True, exist_ok=True)
-    with open(copy_to or os.devnull, "xb" if copy_to else "wb") as copy:
-        for chunk in _chunks(path):
-            digest.update(chunk)
-            copy.write(chunk)
-    return digest.hexdigest()
+def copy_file(path: Path, target: Path) -> None:
+    hash_file(path)  # Reading it alone first keeps a failed read from being taken for a failed write.
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.touch(exist_ok=False)  # on some disks, two names may be one file
+    shutil.copyfile(path, target)

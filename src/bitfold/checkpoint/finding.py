@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +12,11 @@ from bitfold.checkpoint.addresses import hub_name
 from bitfold.checkpoint.files import MAX_TENSORS, CheckpointError, check_limit, check_name, read_json
 from bitfold.checkpoint.folder import Folder
 from bitfold.checkpoint.guard import CONFIG
-from bitfold.checkpoint.header import Entry, Header, header_of
+from bitfold.checkpoint.header import Entry, header_of
 from bitfold.checkpoint.inventory import INVENTORY, Inventory
-from bitfold.checkpoint.manifest import Manifest
-from bitfold.checkpoint.model import Checkpoint, Shard, TensorInfo, read_config
-from bitfold.errors import BitfoldError, DamagedError, OutOfMemoryError
+from bitfold.checkpoint.manifest import Shard, TensorInfo
+from bitfold.checkpoint.model import Checkpoint, read_config
+from bitfold.errors import BitfoldError, DamagedError
 
 # The arguments of `resolve` and `locate` that say where a model is. Hugging Face's loaders use the same names.
 LOCATION_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download")
@@ -90,46 +89,35 @@ def locate(
     return folder, file
 
 
-def _shard(name: str, header: Header, packed: Manifest | None, cast: bool, where: Path) -> Shard:
-    source, records = (packed.source, packed.records) if packed else (header, {})
-    types = {e.name: e.dtype for e in header.entries.values() if cast and not packed and e.dtype in casting.FLOATS}
-    if types:
-        entries = (
-            Entry(e.name, "BF16", e.shape, 2 * e.nbytes // e.element_bytes) if e.name in types else e
-            for e in header.entries.values()
-        )
-        source = header_of(entries, header.metadata, where)
-    tensors = {}
-    for tensor, e in source.entries.items():
-        record = records.get(tensor)
-        stored = (record.stored_bytes, record.layout) if record else (e.nbytes, None)
-        tensors[tensor] = TensorInfo(tensor, e.dtype, e.shape, e.nbytes, *stored, name, record, types.get(tensor))
-    return Shard(name, header, source, tensors, packed)
+def _plain(entry: Entry, file: str, cast: bool) -> TensorInfo:
+    if cast and entry.dtype in casting.FLOATS:
+        nbytes = 2 * entry.nbytes // entry.element_bytes
+        return TensorInfo(entry.name, "BF16", entry.shape, nbytes, nbytes, None, file, cast_from=entry.dtype)
+    return TensorInfo.of(entry, entry.nbytes, None, file=file)
 
 
-def _manifest(folder: Folder, name: str, header: Header) -> Manifest | None:
-    path = folder.root / name
-    if not manifest.is_packed(header):
-        return None
-    if manifest.EMBEDDED in header.metadata:
-        return manifest.embedded(header, path)
-    # Version 1 kept the manifests in one file, at the model's top.
-    listed = inventory.read(folder.path(INVENTORY)) if folder.has(INVENTORY) else None
-    if listed and listed.describes(name, header):
-        return manifest.parse(listed.weights[name], listed.origin, header, path)
-    if any(entry.dtype == "U8" for entry in header.entries.values()):
-        raise CheckpointError(
-            f"{path} was packed by Bitfold, but has no manifest, and no {INVENTORY} beside it lists it. "
-            f"Download or copy the whole packed folder.{folder.remark}"
-        )
-    return None
+def _shard(folder: Folder, name: str, cast: bool) -> Shard:
+    header, path = folder.header(name), folder.root / name
+    if manifest.is_packed(header):
+        if manifest.EMBEDDED in header.metadata:
+            return manifest.embedded(header, name, path)
+        # Version 1 kept the manifests in one file, at the model's top.
+        if (listed := inventory.read(folder)) and listed.describes(name, header):
+            return manifest.parse(listed.weights[name], listed.source, header, name, path)
+        if any(entry.dtype == "U8" for entry in header.entries.values()):
+            raise CheckpointError(
+                f"{path} was packed by Bitfold, but has no manifest, and no {INVENTORY} beside it lists it. "
+                f"Download or copy the whole packed folder.{folder.remark}"
+            )
+    tensors = {tensor: _plain(entry, name, cast) for tensor, entry in header.entries.items()}
+    changed = any(info.cast_from for info in tensors.values())
+    return Shard(header, header_of(tensors.values(), header.metadata, path) if changed else header, tensors)
 
 
 def _shards(folder: Folder, chosen: selection.Selection, cast: bool) -> tuple[dict[str, Shard], dict[str, TensorInfo]]:
     shards, tensors = {}, dict[str, TensorInfo]()
     for name in chosen.files:
-        header = folder.header(name)
-        shards[name] = _shard(name, header, _manifest(folder, name, header), cast, folder.root / name)
+        shards[name] = _shard(folder, name, cast)
         for tensor, info in shards[name].tensors.items():
             if chosen.places.get(tensor, name) == name:
                 tensors.setdefault(tensor, info)
@@ -144,22 +132,21 @@ def _shards(folder: Folder, chosen: selection.Selection, cast: bool) -> tuple[di
 
 def _check_one_save(checkpoint: Checkpoint) -> None:
     """A save that was cut short leaves some shards of an earlier one."""
-    for shard in checkpoint.shards.values():
-        for name, checksum in shard.manifest.elsewhere.items() if shard.manifest else ():
-            info = checkpoint.tensors.get(name)
-            if not (info and info.record and info.record.xxh3 == checksum):
+    for file, shard in checkpoint.shards.items():
+        for name, checksum in shard.elsewhere.items():
+            if not ((info := checkpoint.tensors.get(name)) and info.xxh3 and info.xxh3 == checksum):
                 fault = f"is another save's, in {info.file}" if info else "is missing"
                 raise DamagedError(
-                    f"Tensor {name}, which was saved with {checkpoint.folder / shard.name}, {fault}. "
+                    f"Tensor {name}, which was saved with {checkpoint.folder / file}, {fault}. "
                     "Save, download or copy the model again."
                 )
 
 
-def _inventory(folder: Folder, shards: Iterable[Shard]) -> Inventory | None:
+def _inventory(folder: Folder, shards: dict[str, Shard]) -> Inventory | None:
     """None unless it was written with these very weights. `verify` reports one that is damaged."""
     with suppress(BitfoldError):
-        listed = inventory.read(folder.path(INVENTORY)) if folder.has(INVENTORY) else None
-        if listed and all(listed.describes(shard.name, shard.header) for shard in shards):
+        listed = inventory.read(folder)
+        if listed and all(listed.describes(name, shard.header) for name, shard in shards.items()):
             return listed
     return None
 
@@ -210,8 +197,8 @@ class _Opener:
         if self.download:
             folder.fetch([*chosen.files, *contents.needed(files)])
         shards, tensors = _shards(folder, chosen, self.cast)
-        packed = any(shard.manifest for shard in shards.values()) or any(part.packed for part in components.values())
-        listed = _inventory(folder, shards.values()) if packed and not alone else None
+        packed = any(shard.packed for shard in shards.values()) or any(part.packed for part in components.values())
+        listed = _inventory(folder, shards) if packed and not alone else None
         files = list(dict.fromkeys([*(listed.files if listed else ()), *files]))
         folder.watch([*chosen.files, *files])
         kept = [*chosen.files, *files, *(f"{name}/" for name in components), *[INVENTORY] * bool(listed)]
@@ -222,14 +209,14 @@ class _Opener:
         return checkpoint
 
     def _subfolders(self, folder: Folder) -> list[str]:
-        if not (self.salvage and (listed := _inventory(folder, []))):
+        if not (self.salvage and (listed := _inventory(folder, {}))):
             return selection.subfolders(folder)
         with suppress(CheckpointError):
             return list(dict.fromkeys([*selection.subfolders(folder), *listed.components]))
         return listed.components
 
     def _choose(self, folder: Folder) -> selection.Selection:
-        listed = _inventory(folder, []) if self.salvage else None
+        listed = _inventory(folder, {}) if self.salvage else None
         if not (
             listed and all(folder.has(name) and listed.describes(name, folder.header(name)) for name in listed.weights)
         ):
@@ -278,10 +265,7 @@ def check_opens(staged: Path, out: Path) -> Checkpoint:
         checkpoint = resolve(staged)
         for _, part in checkpoint.walk():
             part.config  # noqa: B018 (parses it)
-            if staged.is_dir() and (part.folder / INVENTORY).exists():
-                inventory.read(part.folder / INVENTORY)
-    except OutOfMemoryError:
-        raise
+            inventory.read(part.location)
     except BitfoldError as error:
         # The reader's remedies are for files that came from elsewhere.
         cause = str(error).replace(str(staged), str(out)).rsplit(". ", 1)[0]

@@ -7,7 +7,7 @@ that everything read stays in the resident set.
 import json
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -50,10 +50,10 @@ _OTHER_FORMATS = {
 @dataclass(frozen=True, slots=True)
 class Entry:
     name: str
-    dtype: str
+    dtype: str  # as safetensors spells it: "BF16", "F32"
     shape: tuple[int, ...]
     nbytes: int
-    start: int = 0  # counted from the end of the header
+    start: int = field(default=0, kw_only=True, compare=False, repr=False)  # counted from the end of the header
 
     @property
     def element_bytes(self) -> int:
@@ -92,7 +92,7 @@ def entry_of(name: str, fields: Any) -> Entry:
             # torch multiplies the other sizes even where one is zero.
             sized = sized and _is_size(math.prod(filter(None, shape)))
             if sized and (dtype not in DTYPES or math.prod(shape) * DTYPES[dtype][1] == end - start):
-                return Entry(name, dtype, tuple(shape), end - start, start)
+                return Entry(name, dtype, tuple(shape), end - start, start=start)
     raise ValueError(f"the type, shape and offsets of tensor {name} do not agree")
 
 

@@ -3,15 +3,16 @@
 The weights do not need it, except in version 1, which kept their manifests here.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from bitfold.checkpoint import manifest
-from bitfold.checkpoint.files import FETCH_AGAIN, MAX_FILES, check_limit, check_name, read_json, write_json
+from bitfold.checkpoint.files import FETCH_AGAIN, MAX_FILES, check_limit, check_name, hash_file, read_json, write_json
+from bitfold.checkpoint.folder import Folder
 from bitfold.checkpoint.header import Header, read_header
 from bitfold.errors import DamagedError
 
@@ -26,7 +27,7 @@ def _fingerprint(header: Header) -> str:
 @dataclass(frozen=True)
 class Inventory:
     version: int
-    origin: dict[str, Any]
+    source: dict[str, Any]
     weights: dict[str, Any]  # name: fingerprint or, in version 1, manifest
     files: dict[str, str]  # name: SHA-256
     components: list[str]
@@ -40,23 +41,18 @@ class Inventory:
         return self.weights.get(name) == _fingerprint(header)
 
 
-def write(
-    folder: Path, origin: dict[str, Any], weights: list[str], files: dict[str, str], components: Sequence[str] = ()
-) -> None:
+def write(folder: Path, source: dict[str, Any], weights: Iterable[str], files: list[str], parts: list[str]) -> None:
+    """Lists these files of the folder, as they are now."""
     fingerprints = {name: _fingerprint(read_header(folder / name)) for name in weights}
-    fields = {
-        "format": "bitfold",
-        "version": manifest.VERSION,
-        "source": origin,
-        "weights": fingerprints,
-        "files": files,
-        "components": list(components),
-    }
-    write_json(folder / INVENTORY, fields, ascii_only=False)
+    hashes = {name: hash_file(folder / name) for name in files}
+    listed = Inventory(manifest.VERSION, source, fingerprints, hashes, parts)
+    write_json(folder / INVENTORY, {"format": "bitfold", **asdict(listed)}, ascii_only=False)
 
 
-def read(path: Path) -> Inventory:
-    version = manifest.version_of(fields := read_json(path), path)
+def read(folder: Folder) -> Inventory | None:
+    if not folder.has(INVENTORY):
+        return None
+    version = manifest.version_of(fields := read_json(path := folder.path(INVENTORY)), path)
     match fields:
         case {"weights": dict(weights), "files": dict(files), "components": list(components)}:
             names = [*weights, *files, *components, INVENTORY]

@@ -1,11 +1,13 @@
-"""The manifest, by which a packed weight file describes itself. See docs/internals/checkpoints.md."""
+"""What a weight file holds, and the manifest in which a packed one says so. See docs/internals/checkpoints.md."""
 
 import hashlib
 import json
 import math
 import re
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from bitfold.checkpoint.files import FETCH_AGAIN, parse_json
@@ -15,24 +17,38 @@ from bitfold.formats import LAYOUTS
 
 VERSION = 2
 MARK, EMBEDDED = "bitfold", "bitfold.manifest"  # keys of a file's metadata
+_KEYS = ("dtype", "shape", "layout", "bytes", "xxh3", "sha256")  # of a tensor in the manifest
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
-    layout: str | None  # None: stored unchanged
-    stored_bytes: int
-    xxh3: str
-    sha256: str
+class TensorInfo(Entry):
+    """A tensor as the source had it (`dtype`, `shape`, `nbytes`), and how it is stored."""
 
-    def stored_entry(self, source: Entry) -> Entry:
-        return Entry(source.name, "U8", (self.stored_bytes,), self.stored_bytes) if self.layout else source
+    stored_bytes: int
+    layout: str | None  # None: not packed
+    file: str
+    xxh3: str | None = field(default=None, repr=False)  # of the stored bytes; a plain file has no hashes
+    sha256: str | None = field(default=None, repr=False)  # of the source's bytes
+    cast_from: str | None = None  # the type in the file, if the other fields describe a cast to bf16
+
+    @classmethod
+    def of(cls, source: Entry, stored_bytes: int, layout: str | None, *hashes: str, file: str = "") -> "TensorInfo":
+        return cls(source.name, source.dtype, source.shape, source.nbytes, stored_bytes, layout, file, *hashes)
+
+    def stored_entry(self) -> Entry:
+        dtype, shape = ("U8", (self.stored_bytes,)) if self.layout else (self.dtype, self.shape)
+        return Entry(self.name, dtype, shape, self.stored_bytes)
 
 
 @dataclass(frozen=True)
-class Manifest:
+class Shard:
+    """One weight file."""
+
+    header: Header
     source: Header  # of the file that unpacking gives
-    records: dict[str, Record]
-    origin: dict[str, Any]  # for the model card; no weight depends on it
+    tensors: dict[str, TensorInfo]
+    packed: bool = False
+    origin: dict[str, Any] = field(default_factory=dict)  # for the model card; no weight depends on it
     elsewhere: dict[str, object] = field(default_factory=dict)  # the checksums of the same save's other tensors
 
 
@@ -40,24 +56,13 @@ def _sha256(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def metadata(
-    tensors: list[tuple[Entry, Record]], origin: dict[str, Any], source: Header | None = None
-) -> dict[str, str]:
+def metadata(tensors: Iterable[TensorInfo], origin: dict[str, Any], source: Header | None = None) -> dict[str, str]:
     """What a file's metadata must hold. Without a `source`, it serves every shard that the tensors are dealt into."""
     fields: dict[str, Any] = {"format": "bitfold", "version": VERSION, "source": origin}
     if source:
         fields |= {"source_header": source.text, "source_header_sha256": _sha256(source.text)}
-    fields["tensors"] = {
-        entry.name: {
-            "dtype": entry.dtype,
-            "shape": list(entry.shape),
-            "layout": record.layout,
-            "bytes": record.stored_bytes,
-            "xxh3": record.xxh3,
-            "sha256": record.sha256,
-        }
-        for entry, record in tensors
-    }
+    row = attrgetter("dtype", "shape", "layout", "stored_bytes", "xxh3", "sha256")
+    fields["tensors"] = {info.name: dict(zip(_KEYS, row(info), strict=True)) for info in tensors}
     # The source's is repeated, for programs that show it.
     repeated = {key: value for key, value in (source.metadata if source else {}).items() if isinstance(value, str)}
     return {**repeated, MARK: str(VERSION), EMBEDDED: json.dumps(fields, separators=(",", ":"))}
@@ -95,20 +100,13 @@ def version_of(fields: dict[str, Any], where: object) -> int:
     return version
 
 
-def _record(entry: Entry, fields: object) -> Record:
-    match fields:
-        case {
-            "dtype": dtype,
-            "shape": shape,
-            "layout": layout,
-            "bytes": int(size),
-            "xxh3": str(fast),
-            "sha256": str(sha),
-        }:
+def _described(entry: Entry, fields: object, file: str) -> TensorInfo:
+    match [fields.get(key, "") for key in _KEYS] if isinstance(fields, dict) else None:
+        case [dtype, shape, layout, int(size), str(fast), str(sha)]:
             stored = size == entry.nbytes if layout is None else layout in LAYOUTS and dtype == "BF16" and size > 0
             hashed = re.fullmatch("[0-9a-f]{16}", fast) and re.fullmatch("[0-9a-f]{64}", sha)
             if stored and hashed and (dtype, shape) == (entry.dtype, list(entry.shape)):
-                return Record(layout, size, fast, sha)
+                return TensorInfo.of(entry, size, layout, fast, sha, file=file)
     raise ValueError(f"the entry of tensor {entry.name} is malformed, or differs from the source's header")
 
 
@@ -136,30 +134,25 @@ def _source(fields: object, header: Header, where: object) -> tuple[Header, dict
     raise ValueError("its table of tensors or the source's header is malformed")
 
 
-def parse(fields: object, origin: object, header: Header, path: object) -> Manifest:
-    """The manifest that `fields` describe, once it is sure to be that of the file at `path`, which has `header`."""
+def parse(fields: object, origin: object, header: Header, file: str, path: object) -> Shard:
+    """The `file` at `path`, which has `header`, once `fields` are sure to be its manifest."""
     try:
         source, table = _source(fields, header, f"The manifest of {path}")
-        records = {name: _record(entry, table[name]) for name, entry in source.entries.items()}
+        tensors = {name: _described(entry, table[name], file) for name, entry in source.entries.items()}
     except ValueError as error:
         raise DamagedError(f"The manifest of {path} is damaged: {error}. {FETCH_AGAIN}") from error
-    for name, entry in source.entries.items():
-        if name not in header.entries:
-            raise DamagedError(f"Tensor {name} is missing from {path}. {FETCH_AGAIN}")
-        if replace(header.entries[name], start=0) != replace(records[name].stored_entry(entry), start=0):
-            raise DamagedError(f"Tensor {name} in {path} has not the manifest's type and size. {FETCH_AGAIN}")
-    if extra := header.entries.keys() - records.keys():
-        raise DamagedError(f"Tensor {min(extra)} in {path} is not in the manifest. {FETCH_AGAIN}")
-    elsewhere = {
-        name: isinstance(each, dict) and each.get("xxh3") for name, each in table.items() if name not in records
-    }
-    return Manifest(source, records, origin if isinstance(origin, dict) else {}, elsewhere)
+    if odd := {info.stored_entry() for info in tensors.values()} ^ {*header.entries.values()}:
+        name = min(entry.name for entry in odd)
+        fault = "is not as the manifest says in" if name in header.entries else "is missing from"
+        raise DamagedError(f"Tensor {name} {fault} {path}. {FETCH_AGAIN}")
+    others = {name: isinstance(each, dict) and each.get("xxh3") for name, each in table.items() if name not in tensors}
+    return Shard(header, source, tensors, True, origin if isinstance(origin, dict) else {}, others)
 
 
-def embedded(header: Header, path: object) -> Manifest:
+def embedded(header: Header, file: str, path: object) -> Shard:
     where = f"The manifest of {path}"
     fields = described = parse_json(str(header.metadata[EMBEDDED]), where)
     if version_of(fields, where) == 1:  # which lists the file under whatever name it had
         files = fields.get("weights")
         described = next(iter(files.values())) if isinstance(files, dict) and len(files) == 1 else None
-    return parse(described, fields.get("source"), header, path)
+    return parse(described, fields.get("source"), header, file, path)

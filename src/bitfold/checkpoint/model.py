@@ -33,9 +33,9 @@ from bitfold.checkpoint.files import (
 )
 from bitfold.checkpoint.folder import Folder
 from bitfold.checkpoint.guard import CONFIG, SOURCE_CONFIG, unguarded
-from bitfold.checkpoint.header import DTYPES, Header
+from bitfold.checkpoint.header import DTYPES
 from bitfold.checkpoint.inventory import INVENTORY, Inventory
-from bitfold.checkpoint.manifest import Manifest, Record
+from bitfold.checkpoint.manifest import Shard, TensorInfo
 from bitfold.checkpoint.selection import PICKLES, is_weights, read_by_the_host, subfolders
 from bitfold.checkpoint.threads import spread
 from bitfold.errors import ArgumentError, DamagedError, NewerFormatError
@@ -45,32 +45,6 @@ if TYPE_CHECKING:
     import torch
 
 _SCALE = re.compile(r"(weight_scale(_inv|_2)?|scale_weight|scaled_fp8|comfy_quant|\.qweight|\.SCB|\.absmax)$")
-
-
-@dataclass(frozen=True, slots=True)
-class TensorInfo:
-    """A tensor as the source had it (`dtype`, `shape`, `nbytes`), and how it is stored."""
-
-    name: str
-    dtype: str  # as safetensors spells it: "BF16", "F32"
-    shape: tuple[int, ...]
-    nbytes: int
-    stored_bytes: int
-    layout: str | None  # None: not packed
-    file: str
-    record: Record | None = field(default=None, repr=False)
-    cast_from: str | None = None  # the type in the file, if the other fields describe a cast to bf16
-
-
-@dataclass(frozen=True)
-class Shard:
-    """One weight file."""
-
-    name: str
-    header: Header
-    source: Header  # the header before packing
-    tensors: dict[str, TensorInfo]  # in the order of the source's data
-    manifest: Manifest | None
 
 
 def refuse_scales(name: str, tensors: Iterable[str]) -> None:
@@ -90,7 +64,7 @@ class Checkpoint:
     It reads the files as they were when it was made, and raises if one has changed since.
     """
 
-    _folder: Folder
+    location: Folder
     files: list[str]  # config, tokenizer and the like
     shards: dict[str, Shard] = field(default_factory=dict)
     tensors: dict[str, TensorInfo] = field(default_factory=dict)  # of a name that two shards have, the index's choice
@@ -100,7 +74,7 @@ class Checkpoint:
     named_file: str | None = None  # if the user named a file, not its folder
 
     def __post_init__(self) -> None:
-        self.name, self.folder, self.single = self._folder.label, self._folder.root, self.named_file is not None
+        self.name, self.folder, self.single = self.location.label, self.location.root, self.named_file is not None
         self.all_tensors = {prefix + name: info for prefix, part in self.walk() for name, info in part.tensors.items()}
         self._cast_changes: dict[TensorInfo, int] = {}  # as each is read
 
@@ -111,7 +85,7 @@ class Checkpoint:
     @cached_property
     def config(self) -> dict[str, Any] | None:
         """config.json, without the guards of a packed folder. It is read on first use, as the weights need none."""
-        config = read_config(self._folder)
+        config = read_config(self.location)
         return casting.with_dtype(config, "bfloat16") if config and self.is_cast else config
 
     @property
@@ -125,13 +99,13 @@ class Checkpoint:
 
     @property
     def packed(self) -> bool:
-        return any(shard.manifest for _, part in self.walk() for shard in part.shards.values())
+        return any(shard.packed for _, part in self.walk() for shard in part.shards.values())
 
     @property
     def source(self) -> dict[str, Any]:
         """What a packed checkpoint says of where it came from."""
-        told = (shard.manifest.origin for _, part in self.walk() for shard in part.shards.values() if shard.manifest)
-        return dict((self.inventory and self.inventory.origin) or next(told, {}))
+        told = (shard.origin for _, part in self.walk() for shard in part.shards.values() if shard.packed)
+        return dict((self.inventory and self.inventory.source) or next(told, {}))
 
     @property
     def stored_layout(self) -> str | None:
@@ -141,16 +115,16 @@ class Checkpoint:
 
     def path(self, name: str) -> Path:
         """One of the checkpoint's files, downloaded if need be."""
-        return self._folder.path(name)
+        return self.location.path(name)
 
     def download(self) -> None:
         """Fetches what `resolve(download=False)` left on the Hub."""
         for _, part in self.walk():
-            part._folder.fetch([*part.shards, *needed(part.files)])
+            part.location.fetch([*part.shards, *needed(part.files)])
 
     def origin(self) -> dict[str, str]:
         """How a manifest names this checkpoint as its source."""
-        origin = self._folder.origin()
+        origin = self.location.origin()
         if self.named_file:
             origin["name"] = f"{origin['name']}/{self.named_file}" if "repository" in origin else self.named_file
         credited = {
@@ -160,25 +134,25 @@ class Checkpoint:
 
     def fetch_whole(self) -> list[str]:
         """Gets every file and compares it with the Hub's hash, before a copy is made to keep. Returns warnings."""
-        warnings = [] if self.single and not self.files else self._folder.require_whole()
+        warnings = [] if self.single and not self.files else self.location.require_whole()
         self.check_published(side_files=True)
         return warnings
 
     def check_published(self, side_files: bool = False) -> None:
         """Gets the weight files, and compares those that came from the Hub with its hashes."""
         for _, part in self.walk():
-            part._folder.check_published([*part.shards, *(part.files if side_files else ())])
+            part.location.check_published([*part.shards, *(part.files if side_files else ())])
 
     def confirm_unchanged(self, documents: bool = False) -> None:
         """Raises unless the files are still those that were opened. Call it after the last read."""
         for _, part in self.walk():
-            part._folder.confirm_unchanged([*part.shards, *(part.files if documents else needed(part.files))])
+            part.location.confirm_unchanged([*part.shards, *(part.files if documents else needed(part.files))])
 
     def confirm_complete(self) -> None:
         """Raises if a file that belongs with the weights has arrived since they were opened, as in a download."""
         for _, part in self.walk():
             known = {*part.shards, *part.files}
-            if (part.files or not part.single) and (late := sorted({*companions(part._folder)} - known)):
+            if (part.files or not part.single) and (late := sorted({*companions(part.location)} - known)):
                 raise CheckpointError(
                     f"{part.folder / late[0]} appeared while the model was being read. "
                     "Wait until nothing writes to its folder, and run again."
@@ -222,16 +196,16 @@ class Checkpoint:
         for prefix, part in self.walk():
             own = [name for name in part.files if is_weights(name) or name == SOURCE_CONFIG]
             names |= {prefix + name for name in [*part.shards, *own, *[INVENTORY] * bool(part.inventory)]}
-        for prefix in ["", *(f"{name}/" for name in subfolders(self._folder))]:
-            names |= {prefix + name for name in companions(self._folder.child(prefix))}
-        return sorted(filter(self._folder.has, names))
+        for prefix in ["", *(f"{name}/" for name in subfolders(self.location))]:
+            names |= {prefix + name for name in companions(self.location.child(prefix))}
+        return sorted(filter(self.location.has, names))
 
     def read_by_the_host(self) -> set[str]:
         """The tensors, each with its part's prefix, that must stay unpacked."""
         return {
             prefix + name
             for prefix, part in self.walk()
-            for name in read_by_the_host(self._folder, prefix[:-1], part.config, part.tensors)
+            for name in read_by_the_host(self.location, prefix[:-1], part.config, part.tensors)
         }
 
     def walk(self) -> Iterator[tuple[str, Checkpoint]]:
@@ -247,7 +221,7 @@ class Checkpoint:
                 self.read(name, verify=verify)
         for name in self.inventory.files if self.inventory else ():
             # A host reads these itself, and knows no checksum.
-            if name.endswith((".safetensors", *PICKLES)) and self._folder.has(name) and self.has_changed(name):
+            if name.endswith((".safetensors", *PICKLES)) and self.location.has(name) and self.has_changed(name):
                 raise DamagedError(
                     f"{self.folder / name} has changed since it was packed. {FETCH_AGAIN} "
                     f"If you replaced it, delete its line from {INVENTORY}."
@@ -311,7 +285,7 @@ class Checkpoint:
             return stored
         data = stored.detach().cpu().contiguous().view(-1).view(torch.uint8)
         self._check_stored(info, data.numpy())
-        return self._tensor(info, data, False, verify) if info.record else stored
+        return self._tensor(info, data, False, verify) if info.xxh3 else stored
 
     def map(self, name: str, *, verify: bool = False) -> torch.Tensor:
         """As `read`, for a pack of which several processes each want a part. Most of its bytes stay the file's.
@@ -324,7 +298,7 @@ class Checkpoint:
         if not info.layout:
             return self.read(name, verify=verify)
         path, header = self.path(info.file), self.shards[info.file].header
-        self._folder.confirm_unchanged([info.file])
+        self.location.confirm_unchanged([info.file])
         with open_file(path) as (file, _):
             stored = np.memmap(file, np.uint8, "c", header.data_start + header.entries[name].start, info.stored_bytes)
         numpy_packs.copy_all_but_planes(stored, info.layout)
@@ -346,7 +320,7 @@ class Checkpoint:
 
         stored = stored.clone() if info.layout and stored.data_ptr() % 16 else stored
         pack = self._pack(info, stored.numpy()) if info.layout else None
-        if verify and info.record:
+        if verify and info.sha256:
             self._check_source(info, numpy_packs.sha256(pack.slices() if pack else [stored.numpy()]))
         if pack and not decode:
             return PackedTensor.from_blob(stored, info.shape)
@@ -368,17 +342,17 @@ class Checkpoint:
         header = self.shards[info.file].header
         entry = header.entries[info.name]
         offset = header.data_start + entry.start
-        self._folder.fetch([info.file])
+        self.location.fetch([info.file])
 
         def read(span: range) -> None:
-            for _ in self._folder.read(info.file, offset + span.start, [data[span.start : span.stop]]):
+            for _ in self.location.read(info.file, offset + span.start, [data[span.start : span.stop]]):
                 pass
 
         def read_and_cast(span: range) -> int:
             width, step = entry.element_bytes, CHUNK_BYTES // 16
             buffer, firsts = np.empty(step * width, np.uint8), span[::step]
             pieces = (buffer[: min(step, span.stop - first) * width] for first in firsts)
-            filled = self._folder.read(info.file, offset + span.start * width, pieces)
+            filled = self.location.read(info.file, offset + span.start * width, pieces)
             return sum(
                 casting.to_bf16(piece, entry.dtype, data[2 * first :][: 2 * len(piece) // width])
                 for piece, first in zip(filled, firsts, strict=True)
@@ -392,20 +366,20 @@ class Checkpoint:
         return data
 
     def _check_stored(self, info: TensorInfo, stored: Bytes) -> None:
-        if info.record and numpy_packs.checksum(stored) != info.record.xxh3:
+        if info.xxh3 and numpy_packs.checksum(stored) != info.xxh3:
             raise self._damaged(info, "its checksum does not match")
 
     def source_slices(self, info: TensorInfo) -> Iterator[Bytes]:
         """A tensor's bytes as the source had them, in slices. A wrong SHA-256 raises after the last."""
         stored, digest = self.stored(info), hashlib.sha256()
         for piece in self._pack(info, stored).slices() if info.layout else [stored]:
-            if info.record:
+            if info.sha256:
                 digest.update(piece.data)
             yield piece
         self._check_source(info, digest.hexdigest())
 
     def _check_source(self, info: TensorInfo, sha256: str) -> None:
-        if info.record and sha256 != info.record.sha256:
+        if info.sha256 and sha256 != info.sha256:
             raise self._damaged(info, "it does not have the source's SHA-256")
 
     def _pack(self, info: TensorInfo, stored: Bytes) -> numpy_packs.Pack:

@@ -12,7 +12,7 @@ import xxhash
 from bitfold._core import abi
 from bitfold.checkpoint.files import CHUNK_BYTES, Bytes
 from bitfold.checkpoint.header import Entry
-from bitfold.checkpoint.manifest import Record
+from bitfold.checkpoint.manifest import TensorInfo
 from bitfold.checkpoint.threads import spread
 from bitfold.config import reason_to_keep
 from bitfold.errors import BitfoldError
@@ -126,7 +126,7 @@ def round_trips(pack: Pack, source: Bytes) -> bool:
     return pack.rows * row_bytes == len(source) and all(spread(equal, firsts, len(source), at_once))
 
 
-def encode(entry: Entry, source: Bytes, layout: str | None, room: Bytes | None = None) -> tuple[Bytes, Record]:
+def encode(entry: Entry, source: Bytes, layout: str | None, room: Bytes | None = None) -> tuple[Bytes, TensorInfo]:
     """The bytes to store for a tensor: a pack that decodes to it, where that is smaller, or else its own."""
     with ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(sha256, [source])
@@ -137,5 +137,5 @@ def encode(entry: Entry, source: Bytes, layout: str | None, room: Bytes | None =
                 f"The pack of tensor {entry.name} does not decode to its weights, so nothing was written. "
                 "This is a fault in Bitfold or in this machine's memory: please report it."
             )
-        stored = pack.data if pack else source
-        return stored, Record(pack.layout if pack else None, len(stored), checksum(stored), hashing.result())
+        stored, layout = (pack.data, pack.layout) if pack else (source, None)
+        return stored, TensorInfo.of(entry, len(stored), layout, checksum(stored), hashing.result())

@@ -8,7 +8,7 @@ from typing import Any
 from bitfold.checkpoint import inventory
 from bitfold.checkpoint.atomic_output import staged
 from bitfold.checkpoint.file_writer import Copy, FileWriter, write_data
-from bitfold.checkpoint.files import CheckpointError, hash_file, read_json, write_json
+from bitfold.checkpoint.files import CheckpointError, copy_file, read_json, write_json
 from bitfold.checkpoint.finding import check_opens
 from bitfold.checkpoint.guard import CONFIG, SOURCE_CONFIG, guarded
 from bitfold.checkpoint.model import Checkpoint
@@ -69,8 +69,8 @@ def _origin(source: Checkpoint, finished: bool = True) -> dict[str, Any]:
     return origin
 
 
-def _copy_file(part: Checkpoint, name: str, target: Path) -> str:
-    """Copies a file other than weights, and gives its hash. After a cast, config and index describe the new weights."""
+def _copy_file(part: Checkpoint, name: str, target: Path) -> None:
+    """Copies a file other than weights. After a cast, config and index describe the new weights."""
     path = part.path(name)
     if part.is_cast and name == CONFIG:
         write_json(target, part.config or {})
@@ -79,8 +79,7 @@ def _copy_file(part: Checkpoint, name: str, target: Path) -> str:
         metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
         write_json(target, index | {"metadata": metadata | {"total_size": total}})
     else:
-        return hash_file(path, copy_to=target)
-    return hash_file(target)
+        copy_file(path, target)
 
 
 def _write_weights(source: Checkpoint, path_of: Callable[[str], Path], layout: str, advance: Progress) -> list[Copy]:
@@ -97,19 +96,19 @@ def _write_weights(source: Checkpoint, path_of: Callable[[str], Path], layout: s
 
 
 def _pack_folder(source: Checkpoint, work: Path, layout: str, advance: Progress) -> None:
-    hashes = {}
     for prefix, part in source.walk():
         (work / prefix).mkdir(exist_ok=True)
-        hashes[prefix] = {name: _copy_file(part, name, work / prefix / name) for name in part.files}
+        for name in part.files:
+            _copy_file(part, name, work / prefix / name)
     copies = _write_weights(source, work.joinpath, layout, advance)
-    with_packs = {copy.source for copy in copies if any(record.layout for record in copy.writer.records.values())}
+    with_packs = {copy.source for copy in copies if any(info.layout for info in copy.writer.tensors.values())}
     for prefix, part in source.walk():
-        folder, files = work / prefix, hashes[prefix]
+        folder, files = work / prefix, list(part.files)
         if part in with_packs and part.config is not None:
             (folder / CONFIG).rename(folder / SOURCE_CONFIG)
             write_json(folder / CONFIG, guarded(part.config))
-            files |= {SOURCE_CONFIG: files[CONFIG], CONFIG: hash_file(folder / CONFIG)}
-        inventory.write(folder, {} if prefix else _origin(source), list(part.shards), files, list(part.components))
+            files.append(SOURCE_CONFIG)
+        inventory.write(folder, {} if prefix else _origin(source), part.shards, files, list(part.components))
 
 
 def pack(source: Checkpoint, out: Path, layout: str = "compact", advance: Progress = no_progress) -> list[str]:
@@ -146,7 +145,7 @@ def unpack(packed: Checkpoint, out: Path, advance: Progress = no_progress) -> li
     """
     require_packed(packed)
     only = _only_file(packed, out)
-    warnings = []
+    warnings: list[str] = []
     with staged(out, least_bytes=source_bytes(packed), only=only) as work:
         packed.download()
         for prefix, part in packed.walk():
@@ -156,8 +155,8 @@ def unpack(packed: Checkpoint, out: Path, advance: Progress = no_progress) -> li
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with open(path, "xb") as file:
                     file.write(shard.source.to_bytes())
-                    for info in shard.tensors.values():
-                        for piece in part.source_slices(info):
+                    for tensor in shard.source.entries:
+                        for piece in part.source_slices(shard.tensors[tensor]):
                             file.write(piece.data)
                             advance(len(piece))
     return warnings

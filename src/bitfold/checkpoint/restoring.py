@@ -1,9 +1,10 @@
 """Giving back the files other than weights. None of them may lock the weights in, so faults are only told."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from bitfold.checkpoint.files import CheckpointError, hash_file, read_json, write_json
+from bitfold.checkpoint.files import CheckpointError, copy_file, hash_file, read_json, write_json
 from bitfold.checkpoint.guard import CONFIG, SOURCE_CONFIG
 from bitfold.checkpoint.model import Checkpoint
 
@@ -22,13 +23,12 @@ def originals(part: Checkpoint) -> dict[str, str]:
 def _copy(part: Checkpoint, name: str, target: Path, expected: str | None) -> list[str]:
     path = part.path(name)
     try:
-        digest = hash_file(path, copy_to=target)
+        copy_file(path, target)
     except CheckpointError as error:
-        target.unlink(missing_ok=True)
         return [f"{error} It was left out."]
     # A file that was added after packing has no hash, and passes unless it is a link out of the Hub's cache.
     foreign = path.is_symlink() and "blobs" not in path.resolve().parts[-3:-1]
-    if digest == expected or not (expected or foreign):
+    if hash_file(target) == expected or not (expected or foreign):
         return []
     if foreign:  # It could lead to any of the user's files.
         target.unlink()
@@ -36,36 +36,28 @@ def _copy(part: Checkpoint, name: str, target: Path, expected: str | None) -> li
     return [f"{path} has changed since it was packed; {outcome}."]
 
 
-def _check_config(part: Checkpoint, folder: Path, expected: str | None) -> list[str]:
-    """The guarded config is not given back, unless the source's own is lost."""
+def _restore_config(part: Checkpoint, target: Path, expected: str | None) -> list[str]:
+    """The folder's config is given back, less its guards, unless the source's own is at `target` already."""
     path = part.path(CONFIG)
     with suppress(CheckpointError):
-        if (folder / CONFIG).exists():
-            if hash_file(path) == expected:
-                return []
-        elif part.config is not None and not (path.is_symlink() and hash_file(path) != expected):
-            write_json(folder / CONFIG, part.config)
-            return [f"{CONFIG} was made from {path}, less its guards."]
-    outcome = "the source's" if (folder / CONFIG).exists() else "none"
-    return [f"{path} has changed since it was packed, or is missing; the output has {outcome}."]
+        if target.exists() and not part.has_changed(CONFIG):
+            return []
+        if not (target.exists() or read_json(path) == part.config or (path.is_symlink() and part.has_changed(CONFIG))):
+            write_json(target, part.config or {})
+            return [f"{CONFIG} was made from {path}, less its guards."] if expected else []
+    if target.exists():
+        return [f"{path} has changed since it was packed, or is missing; the output has the source's."]
+    return _copy(part, CONFIG, target, expected)
 
 
-def _is_guarded(part: Checkpoint) -> bool:
-    with suppress(CheckpointError):
-        return bool(read_json(part.path(CONFIG)) != part.config)
-    return False
-
-
-def restore_files(part: Checkpoint, folder: Path) -> list[str]:
-    """Copies config, tokenizer and the like into `folder`, and returns warnings."""
+def restore_files(part: Checkpoint, folder: Path) -> Iterator[str]:
+    """Copies config, tokenizer and the like into `folder`, and yields warnings."""
     hashes, rewritten = part.inventory.files if part.inventory else {}, originals(part)
     names = {kept: name for name, kept in rewritten.items()}
-    warnings = []
+    folder.mkdir(exist_ok=True)
     for name in part.files:
-        if name == CONFIG and name not in rewritten and _is_guarded(part):  # as a host saves it
-            folder.mkdir(parents=True, exist_ok=True)
-            write_json(folder / CONFIG, part.config or {})
-        elif name not in rewritten:
+        if name not in (CONFIG, *rewritten):
             restored = names.get(name, name)
-            warnings += _copy(part, name, folder / restored, hashes.get(name, hashes.get(restored)))
-    return warnings + (_check_config(part, folder, hashes.get(CONFIG)) if CONFIG in rewritten else [])
+            yield from _copy(part, name, folder / restored, hashes.get(name, hashes.get(restored)))
+    if CONFIG in part.files:
+        yield from _restore_config(part, folder / CONFIG, hashes.get(CONFIG))

@@ -15,7 +15,7 @@ from bitfold.checkpoint.file_writer import FileWriter
 from bitfold.checkpoint.files import MAX_DIMENSIONS, Bytes
 from bitfold.checkpoint.finding import check_opens
 from bitfold.checkpoint.header import DTYPES, Entry, header_of
-from bitfold.checkpoint.manifest import Record
+from bitfold.checkpoint.manifest import TensorInfo
 from bitfold.errors import ArgumentError
 from bitfold.formats import LAYOUTS, choose_layout
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _HEADER_DTYPES = {f"torch.{torch_name}": name for name, (torch_name, _) in DTYPES.items()}
 
 
-def _encode(name: str, tensor: torch.Tensor, layout: str | None) -> tuple[Entry, Bytes, Record]:
+def _encode(name: str, tensor: torch.Tensor, layout: str | None) -> tuple[Bytes, TensorInfo]:
     import torch
 
     from bitfold.tensor import PackedTensor, standalone
@@ -44,14 +44,14 @@ def _encode(name: str, tensor: torch.Tensor, layout: str | None) -> tuple[Entry,
         pack = numpy_packs.Pack(standalone(tensor).blob.cpu().numpy())
         if layout and pack.layout in LAYOUTS and numpy_packs.fits(pack.rows, pack.cols, entry.shape):
             hashes = numpy_packs.checksum(pack.data), numpy_packs.sha256(pack.slices())
-            return entry, pack.data, Record(pack.layout, len(pack.data), *hashes)
+            return pack.data, TensorInfo.of(entry, len(pack.data), pack.layout, *hashes)
         tensor = tensor.unpack()
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
     source = flat.view(torch.uint8).numpy() if entry.nbytes else np.empty(0, np.uint8)
-    return entry, *numpy_packs.encode(entry, source, layout)
+    return numpy_packs.encode(entry, source, layout)
 
 
-def _encoded(tensors: Named, layout: str, unpacked: Container[str] = ()) -> Iterator[tuple[Entry, Bytes, Record]]:
+def _encoded(tensors: Named, layout: str, unpacked: Container[str] = ()) -> Iterator[tuple[Bytes, TensorInfo]]:
     seen = set()
     for name, tensor in tensors:
         if name in seen or name == "__metadata__":
@@ -72,15 +72,15 @@ def stored_form(
     import torch
 
     state, table, addresses = {}, [], set()
-    for entry, data, record in _encoded(tensors, layout, unpacked):
-        stored = record.stored_entry(entry)
+    for data, info in _encoded(tensors, layout, unpacked):
+        stored = info.stored_entry()
         # Writers drop or refuse a second name for the same memory.
         data = data.copy() if data.ctypes.data in addresses else data
         addresses.add(data.ctypes.data)
         dtype = getattr(torch, DTYPES[stored.dtype][0])
         flat = torch.from_numpy(data).view(dtype) if len(data) else torch.empty(0, dtype=dtype)
-        state[entry.name] = flat.view(stored.shape)
-        table.append((entry, record))
+        state[info.name] = flat.view(stored.shape)
+        table.append(info)
     return state, manifest.metadata(table, origin | {"saved": True})
 
 
@@ -99,9 +99,9 @@ def save_file(
     out = Path(path).expanduser()
     with staged(out, only=out.name) as folder:
         encoded = list(_encoded(tensors.items() if isinstance(tensors, Mapping) else tensors, layout))
-        source = header_of((entry for entry, _, _ in encoded), {"format": "pt"} | own, out)
+        source = header_of((info for _, info in encoded), {"format": "pt"} | own, out)
         writer = FileWriter(folder / out.name, source, {})
-        for entry, data, record in sorted(encoded, key=lambda each: (not each[2].layout, -each[0].element_bytes)):
-            writer.append(entry.name, data, record)
+        for data, info in sorted(encoded, key=lambda each: (not each[1].layout, -each[1].element_bytes)):
+            writer.append(data, info)
         writer.finish({})
         check_opens(folder / out.name, out)

@@ -42,7 +42,7 @@ def changed_files(packed: Checkpoint, documents: bool) -> Iterator[str]:
     for _, part in packed.walk():
         try:
             if INVENTORY in part.others and not documents:
-                inventory.read(part.path(INVENTORY))
+                inventory.read(part.location)
         except BitfoldError as error:
             yield str(error)
         for name in part.inventory.files if part.inventory else ():
@@ -66,7 +66,7 @@ def _differences(packed: Checkpoint, source: Checkpoint, advance: Progress) -> I
             yield f"Tensor {name} of {source.name} is not in {packed.name}. {remedy}"
         else:
             own_part, own = ours[name]
-            digest = own.record.sha256 if own.record else numpy_packs.sha256(own_part.source_slices(own))
+            digest = own.sha256 or numpy_packs.sha256(own_part.source_slices(own))
             if (own.dtype, own.shape, digest) != (info.dtype, info.shape, numpy_packs.sha256(part.source_slices(info))):
                 yield f"Tensor {name} differs between {packed.name} and {source.name}. {remedy}"
         advance(info.nbytes)

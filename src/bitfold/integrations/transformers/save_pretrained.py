@@ -49,7 +49,7 @@ def save_for_host(own: Callable[..., Any], model: Any, options: dict[str, Any]) 
     # One that is there may belong to another variant. The weights carry the same facts.
     if written and not (options.get("variant") or (folder / inventory.INVENTORY).exists()):
         weights = [name for name in written if name.endswith(".safetensors")]
-        inventory.write(folder, origin_of(model).source | {"saved": True}, weights, {})
+        inventory.write(folder, origin_of(model).source | {"saved": True}, weights, [], [])
     return None
 
 

@@ -44,7 +44,7 @@ class Metadata:
     def cast(self) -> None:
         """As `--dtype bfloat16` would."""
         for place, info in enumerate(self.tensors):
-            if info.dtype in casting.FLOATS and not info.record and not self.quantisation:
+            if info.dtype in casting.FLOATS and not info.xxh3 and not self.quantisation:
                 nbytes = 2 * math.prod(info.shape)
                 self.tensors[place] = replace(info, dtype="BF16", nbytes=nbytes, stored_bytes=nbytes)
 

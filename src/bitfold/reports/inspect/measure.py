@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from bitfold.checkpoint import Checkpoint, TensorInfo, resolve
-from bitfold.checkpoint.header import Entry
 from bitfold.checkpoint.numpy_packs import Bytes, pack_entry, round_trips
 from bitfold.config import reason_to_keep
 from bitfold.formats import LAYOUTS
@@ -77,7 +76,6 @@ def _model(checkpoint: Checkpoint, progress: Progress) -> dict[str, Any]:
 
 
 def _tensor(checkpoint: Checkpoint, info: TensorInfo) -> dict[str, Any]:
-    entry = Entry(info.name, info.dtype, info.shape, info.nbytes)
     weights, reason = math.prod(info.shape), reason_to_keep(info.dtype, info.shape)
     sizes, lossless = dict.fromkeys(LAYOUTS, info.nbytes), True
     bits = 8 * info.nbytes / max(weights, 1)
@@ -85,7 +83,7 @@ def _tensor(checkpoint: Checkpoint, info: TensorInfo) -> dict[str, Any]:
         source = _source(checkpoint, info)
         bits = entropy(source)
         for layout in () if reason else LAYOUTS:
-            if pack := pack_entry(entry, source, layout):
+            if pack := pack_entry(info, source, layout):
                 sizes[layout] = len(pack.data)
                 lossless &= round_trips(pack, source)
             del pack  # so that only one is held at a time
