@@ -23,8 +23,8 @@ def break_decoding(monkeypatch):
     """Flips a bit in whatever a stored pack decodes to."""
     decode = numpy_packs.Pack.decode
 
-    def faulty(self, first, count, out):
-        decode(self, first, count, out)[-1] ^= 0x80
+    def faulty(self, first, count):
+        (out := decode(self, first, count))[-1] ^= 0x80
         return out
 
     monkeypatch.setattr(numpy_packs.Pack, "decode", faulty)

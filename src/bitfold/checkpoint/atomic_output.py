@@ -32,14 +32,10 @@ def _identity(path: Path) -> list[int]:
     return [status.st_ino] if path.is_dir() else [status.st_ino, status.st_size, status.st_mtime_ns]
 
 
-def _unfinished(stage: Path) -> bool:
-    return not stage.is_symlink() and (stage / _WORK).is_dir() and any((stage / _WORK).iterdir())
-
-
 def _half_moved(stage: Path) -> list[Path]:
     """What a run had moved into the folder around `stage` when it was stopped, unless that was everything."""
     with suppress(OSError, ValueError):
-        if _unfinished(stage):
+        if not stage.is_symlink() and any((stage / _WORK).iterdir()):
             journal = json.loads((stage / _JOURNAL).read_bytes())
             return [path for path in stage.parent.iterdir() if journal.get(path.name) == _identity(path)]
     return []
@@ -63,20 +59,12 @@ def _stage_beside(out: Path) -> Path:
     return out.with_name(f".{out.name if len(stem) <= _LONGEST_STEM else hashlib.sha256(stem).hexdigest()}{_PARTIAL}")
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink()
-
-
 def _clear(stage: Path) -> None:
     """Undoes any moves that were not finished, and empties the staging folder."""
     for path in _half_moved(stage):
-        _remove(path)
-    for path in stage.iterdir():
-        if path.name != _LOCK:
-            _remove(path)
+        path.rename(stage / _WORK / path.name)
+    (stage / _JOURNAL).unlink(missing_ok=True)
+    shutil.rmtree(stage / _WORK, ignore_errors=True)
 
 
 @contextmanager
@@ -90,15 +78,12 @@ def _locked(stage: Path, out: Path) -> Iterator[None]:
     except (Timeout, FileNotFoundError):  # the second if its holder has just removed the folder
         raise CheckpointError(f"Another process is writing {out}. Wait for it, or choose another path.") from None
     try:
-        with lock:
-            try:
-                _clear(stage)
-                yield
-            finally:
-                with suppress(OSError):
-                    _clear(stage)
-                    (stage / _LOCK).unlink()  # which Windows refuses, and does itself on release
+        _clear(stage)
+        yield
     finally:
+        with suppress(OSError), lock:
+            _clear(stage)
+            (stage / _LOCK).unlink()  # which Windows refuses, and does itself on release
         with suppress(OSError):
             stage.rmdir()
 
@@ -145,9 +130,8 @@ def _publish(work: Path, out: Path, inside: bool, only: str | None) -> None:
             if sys.platform == "win32" and out.is_dir():
                 out.rmdir()
             work.rename(out)  # replaces an empty folder, and nothing else
-        except OSError as error:
-            if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
-                raise _taken(out) from error
+        except OSError:
+            check_free(out)
             raise
     sync(out if inside else out.parent)
 

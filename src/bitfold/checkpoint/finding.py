@@ -161,11 +161,6 @@ class _Opener:
     def open(self, folder: Folder, file: str | None) -> Checkpoint:
         if file and not folder.has(file):
             raise CheckpointError(f"{folder.label} has no file {file}. Check the spelling.{folder.remark}")
-        if file == CONFIG or (file and file.endswith(selection.PICKLES)):
-            advice = "Bitfold never opens pickles, which can run code. " * (file != CONFIG)
-            raise CheckpointError(
-                f"{folder.root / file} is not a safetensors file. {advice}Give a .safetensors file or its folder."
-            )
         file = None if file == INVENTORY else file
         if self.variant and not file:
             places = [folder, *map(folder.child, selection.subfolders(folder))]

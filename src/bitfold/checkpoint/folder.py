@@ -4,12 +4,15 @@ import hashlib
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
-from bitfold.checkpoint.files import FETCH_AGAIN, Bytes, CheckpointError, open_file
+from bitfold.checkpoint.files import Bytes, CheckpointError, open_file
 from bitfold.checkpoint.header import Header, read_header
-from bitfold.checkpoint.threads import spread
+from bitfold.checkpoint.threads import THREADS
 
 _Stamp = tuple[int, ...]
 SNAPSHOT = re.compile(r"(?P<cache>.*)/models--(?P<repo>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})(?:/(?P<inside>.+))?")
@@ -24,20 +27,17 @@ def _changed(path: Path) -> CheckpointError:
     return CheckpointError(f"{path} changed while it was being read. Wait until nothing writes to it, and run again.")
 
 
+@dataclass(eq=False, repr=False)
 class Folder:
     """Names are relative, with "/" between their parts. A Hub repository is a subclass that downloads on demand."""
 
-    def __init__(self, root: Path, label: str, remark: str = "") -> None:
-        self.root = root
-        self.label = label
-        self.remark = remark  # added to the message about anything missing
-        self._stamps: dict[str, _Stamp] = {}
+    root: Path
+    label: str
+    _stamps: dict[str, _Stamp] = field(default_factory=dict, init=False)
+    remark = ""  # added to the message about anything missing
 
-    def _label_of(self, name: str) -> str:
-        return f"{self.label.rstrip('/')}/{name}"
-
-    def child(self, name: str) -> "Folder":
-        return Folder(self.root / name, self._label_of(name), self.remark)
+    def child(self, name: str) -> Self:
+        return replace(self, root=self.root / name, label=f"{self.label.rstrip('/')}/{name}")
 
     def listing(self, hidden: bool = False) -> list[str]:
         """What the folder itself holds. A subfolder's name ends with "/"."""
@@ -93,18 +93,13 @@ class Folder:
 
     def read(self, name: str, offset: int, pieces: Iterable[Bytes]) -> Iterator[Bytes]:
         """Fills each piece in turn from a file. After the last, it raises unless that is the version first seen."""
-        path = self.root / name if name in self._stamps else self.path(name)
-        with open_file(path) as (file, _):
+        with open_file(self.root / name) as (file, _):
             file.seek(offset)
-            whole = True
             for piece in pieces:
-                if not (whole := file.readinto(piece.data) == len(piece)):
-                    break
+                if file.readinto(piece.data) < len(piece):  # Its header had matched its size.
+                    raise _changed(self.root / name)
                 yield piece
-            if _stamp(os.fstat(file.fileno())) != self._stamps.get(name):
-                raise _changed(path)
-        if not whole:
-            raise CheckpointError(f"{path} is truncated. {FETCH_AGAIN}")
+        self.confirm_unchanged([name])
 
     def _published_hash(self, name: str) -> str | None:
         """The Hub's cache links each file to a blob that is named after the Hub's hash of it."""
@@ -128,15 +123,12 @@ class Folder:
 
     def check_published(self, names: list[str]) -> None:
         """Compares files that came from the Hub with its hashes."""
-
-        def check(numbers: range) -> None:
-            for name in (names[number] for number in numbers):
-                if not self._is_as_published(name):
+        self.fetch(names)
+        self.watch(names)
+        with ThreadPoolExecutor(THREADS) as pool:
+            for name, sound in zip(names, pool.map(self._is_as_published, names), strict=True):
+                if not sound:
                     raise CheckpointError(
                         f"{self.root / name} does not have the Hub's hash: it was damaged or edited in the cache. "
                         "Fetch it with `hf download --force-download` or, to keep an edit, give a copy of the folder."
                     )
-
-        self.fetch(names)
-        self.watch(names)
-        spread(check, range(len(names)), sum(self._stamps[name][1] for name in names if name in self._stamps))

@@ -41,8 +41,8 @@ DTYPES = {
 
 _OTHER_FORMATS = {
     b"GGUF": "a GGUF file",
-    b"PK\x03\x04": "a zip archive, such as a pickled PyTorch checkpoint, which Bitfold never opens",
-    b"\x80\x02": "a pickle, which Bitfold never opens",
+    b"PK\x03\x04": "a zip archive, such as a pickled PyTorch checkpoint. Bitfold never opens pickles",
+    b"\x80\x02": "a pickle. Bitfold never opens pickles, which can run code",
     b"<": "a web page",
 }
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from io import BytesIO
 from multiprocessing.pool import ThreadPool
@@ -68,7 +68,7 @@ class Repository:
 
     def folder(self, info: hub.ModelInfo) -> "HubFolder":
         hashes = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in info.siblings or ()}
-        return HubFolder(self, str(info.sha), hashes)
+        return HubFolder(self.cache / "snapshots" / str(info.sha), self.id, self, str(info.sha), hashes)
 
     def explain(self, error: Exception, status: int | None) -> str:
         if isinstance(error, errors.GatedRepoError):
@@ -105,20 +105,19 @@ class Repository:
         return data, int(size) if size.isdecimal() else None
 
 
+@dataclass(eq=False, repr=False)
 class HubFolder(Folder):
-    """One commit of a repository. `hashes` has every file's name, and its hash where the Hub tells it."""
+    """One commit of a repository."""
 
-    def __init__(self, repository: Repository, commit: str, hashes: dict[str, str | None], prefix: str = "") -> None:
-        super().__init__(repository.cache / "snapshots" / commit / prefix, f"{repository.id}/{prefix}".rstrip("/"))
-        self._repository = repository
-        self._commit = commit
-        self._hashes = hashes
-        self._prefix = prefix
-        self._remote_headers: dict[str, Header] = {}
+    _repository: Repository
+    _commit: str
+    _hashes: dict[str, str | None]  # every file's name, and its hash where the Hub tells it
+    _prefix: str = ""
+    _remote_headers: dict[str, Header] = field(default_factory=dict, init=False)
 
-    def child(self, name: str) -> Folder:
+    def child(self, name: str) -> "HubFolder":
         inside = {path[len(name) + 1 :]: value for path, value in self._hashes.items() if path.startswith(f"{name}/")}
-        return HubFolder(self._repository, self._commit, inside, f"{self._prefix}{name}/")
+        return replace(super().child(name), _hashes=inside, _prefix=f"{self._prefix}{name}/")
 
     def _entries(self) -> Iterable[str]:
         return {"".join(name.partition("/")[:2]) for name in self._hashes}
@@ -144,7 +143,7 @@ class HubFolder(Folder):
         for name in names:
             if (remote := self._remote_headers.get(name)) is not None:
                 if read_header(self.root / name).text != remote.text:
-                    raise CheckpointError(f"The header of {self._label_of(name)} arrived damaged. Run again.")
+                    raise CheckpointError(f"The header of {self.label}/{name} arrived damaged. Run again.")
                 self._remote_headers.pop(name, None)
 
     def _download(self, name: str) -> None:
@@ -164,7 +163,7 @@ class HubFolder(Folder):
         path.resolve().unlink()
         path.unlink(missing_ok=True)
         raise CheckpointError(
-            f"{self._label_of(name)} arrived damaged: it does not have the Hub's hash. "
+            f"{self.label}/{name} arrived damaged: it does not have the Hub's hash. "
             "Check the connection and any proxy or mirror, and run again."
         )
 
@@ -175,20 +174,16 @@ class HubFolder(Folder):
         start, size = ask(partial(start_of, _FIRST_READ_BYTES), self._repository.explain)
         if len(start) < (length := 8 + int.from_bytes(start[:8], "little")) <= 8 + MAX_HEADER_BYTES:
             start, size = ask(partial(start_of, length), self._repository.explain)
-        header = self._remote_headers[name] = take_header(BytesIO(start).read, size, self._label_of(name))
+        header = self._remote_headers[name] = take_header(BytesIO(start).read, size, f"{self.label}/{name}")
         return header
 
 
+@dataclass(eq=False, repr=False)
 class _CachedFolder(Folder):
     """What the cache holds of a repository that the Hub did not list, which may be only some of its files."""
 
-    def __init__(self, root: Path, label: str, outage: str | None) -> None:
-        remark = " Only the Hub cache was searched, as the Hub is out of reach or offline mode is on: run again online."
-        super().__init__(root, label, remark)
-        self._outage = outage
-
-    def child(self, name: str) -> Folder:
-        return _CachedFolder(self.root / name, self._label_of(name), self._outage)
+    _outage: str | None
+    remark = " Only the Hub cache was searched, as the Hub is out of reach or offline mode is on: run again online."
 
     def require_whole(self) -> list[str]:
         doubt = f"The Hub cache may hold only some of the files of {self.label}"

@@ -7,7 +7,7 @@ import math
 import re
 import shutil
 import tempfile
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -131,12 +131,6 @@ class Checkpoint:
             key: text for key in ("name", "repository", "revision") if isinstance(text := self.source.get(key), str)
         }
         return credited if "repository" in credited and "repository" not in origin else origin
-
-    def fetch_whole(self) -> list[str]:
-        """Gets every file and compares it with the Hub's hash, before a copy is made to keep. Returns warnings."""
-        warnings = [] if self.single and not self.files else self.location.require_whole()
-        self.check_published(side_files=True)
-        return warnings
 
     def check_published(self, side_files: bool = False) -> None:
         """Gets the weight files, and compares those that came from the Hub with its hashes."""
@@ -319,15 +313,13 @@ class Checkpoint:
         from bitfold.tensor import PackedTensor
 
         stored = stored.clone() if info.layout and stored.data_ptr() % 16 else stored
-        pack = self._pack(info, stored.numpy()) if info.layout else None
         if verify and info.sha256:
-            self._check_source(info, numpy_packs.sha256(pack.slices() if pack else [stored.numpy()]))
-        if pack and not decode:
-            return PackedTensor.from_blob(stored, info.shape)
-        if pack:
-            stored = torch.empty(info.nbytes, dtype=torch.uint8, device="cpu")
-            pack.decode(0, pack.rows, stored.numpy())
-        return stored.view(getattr(torch, DTYPES[info.dtype][0])).view(info.shape)
+            self.check_source(info, stored.numpy())
+        if not info.layout:
+            return stored.view(getattr(torch, DTYPES[info.dtype][0])).view(info.shape)
+        self._pack(info, stored.numpy())
+        packed = PackedTensor.from_blob(stored, info.shape)
+        return packed.unpack() if decode else packed
 
     def stream(
         self, names: Iterable[str] | None = None, *, decode: bool = False, verify: bool = False
@@ -342,7 +334,7 @@ class Checkpoint:
         header = self.shards[info.file].header
         entry = header.entries[info.name]
         offset = header.data_start + entry.start
-        self.location.fetch([info.file])
+        self.path(info.file)  # which downloads it
 
         def read(span: range) -> None:
             for _ in self.location.read(info.file, offset + span.start, [data[span.start : span.stop]]):
@@ -369,18 +361,18 @@ class Checkpoint:
         if info.xxh3 and numpy_packs.checksum(stored) != info.xxh3:
             raise self._damaged(info, "its checksum does not match")
 
-    def source_slices(self, info: TensorInfo) -> Iterator[Bytes]:
+    def source_slices(self, info: TensorInfo, stored: Bytes | None = None) -> Iterator[Bytes]:
         """A tensor's bytes as the source had them, in slices. A wrong SHA-256 raises after the last."""
-        stored, digest = self.stored(info), hashlib.sha256()
+        stored, digest = self.stored(info) if stored is None else stored, hashlib.sha256()
         for piece in self._pack(info, stored).slices() if info.layout else [stored]:
             if info.sha256:
                 digest.update(piece.data)
             yield piece
-        self._check_source(info, digest.hexdigest())
-
-    def _check_source(self, info: TensorInfo, sha256: str) -> None:
-        if info.sha256 and sha256 != info.sha256:
+        if info.sha256 and digest.hexdigest() != info.sha256:
             raise self._damaged(info, "it does not have the source's SHA-256")
+
+    def check_source(self, info: TensorInfo, stored: Bytes | None = None) -> None:
+        deque(self.source_slices(info, stored), maxlen=0)
 
     def _pack(self, info: TensorInfo, stored: Bytes) -> numpy_packs.Pack:
         try:

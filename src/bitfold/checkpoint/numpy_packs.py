@@ -35,7 +35,10 @@ class Pack:
         self.cols: int = self._matrix.cols
         self.layout = abi.LAYOUT_NAMES[self._matrix.layout]
 
-    def decode(self, first: int, count: int, out: Bytes) -> Bytes:
+    def decode(self, first: int, count: int) -> Bytes:
+        """Up to `count` rows."""
+        count = min(count, self.rows - first)
+        out = np.empty(2 * count * self.cols, np.uint8)
         abi.unpack(self._matrix, first, count, out.ctypes.data, abi.Context(threads=self.threads))
         return out
 
@@ -48,9 +51,7 @@ class Pack:
 
     def slices(self) -> Iterator[Bytes]:
         step = self.slice_rows(_SLICE_BYTES)
-        for first in range(0, self.rows, step):
-            count = min(step, self.rows - first)
-            yield self.decode(first, count, np.empty(2 * count * self.cols, np.uint8))
+        return (self.decode(first, step) for first in range(0, self.rows, step))
 
 
 def fits(rows: int, cols: int, shape: tuple[int, ...]) -> bool:
@@ -112,18 +113,14 @@ def pack_entry(entry: Entry, source: Bytes, layout: str, room: Bytes | None = No
 def round_trips(pack: Pack, source: Bytes) -> bool:
     step, row_bytes = pack.slice_rows(CHUNK_BYTES // 2), 2 * pack.cols
 
-    def equal(firsts: range) -> bool:
-        buffer = np.empty(min(step, pack.rows) * row_bytes, np.uint8)
-        for first in firsts:
-            count = min(step, pack.rows - first)
-            piece = pack.decode(first, count, buffer[: count * row_bytes])
-            piece ^= source[first * row_bytes :][: len(piece)]
-            if piece.max():
-                return False
-        return True
+    def equal(first: int) -> bool:
+        piece = pack.decode(first, step)
+        piece ^= source[first * row_bytes :][: len(piece)]
+        return not piece.max()
 
     firsts, at_once = range(0, pack.rows, step), _SLICE_BYTES // (step * row_bytes)
-    return pack.rows * row_bytes == len(source) and all(spread(equal, firsts, len(source), at_once))
+    shares = spread(lambda share: all(map(equal, share)), firsts, len(source), at_once)
+    return pack.rows * row_bytes == len(source) and all(shares)
 
 
 def encode(entry: Entry, source: Bytes, layout: str | None, room: Bytes | None = None) -> tuple[Bytes, TensorInfo]:

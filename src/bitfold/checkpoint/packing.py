@@ -120,7 +120,8 @@ def pack(source: Checkpoint, out: Path, layout: str = "compact", advance: Progre
     require_packable(source)
     only = _only_file(source, out)
     with staged(out, least_bytes=source_bytes(source) // 2, only=only and out.name) as work:
-        warnings = source.fetch_whole()
+        warnings = [] if source.single and not source.files else source.location.require_whole()
+        source.check_published(side_files=True)
         if only:
             _write_weights(source, lambda _: work / out.name, layout, advance)
         else:

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from bitfold.checkpoint import inventory, numpy_packs
 from bitfold.checkpoint.contents import is_document
-from bitfold.checkpoint.files import FETCH_AGAIN
+from bitfold.checkpoint.files import FETCH_AGAIN, CheckpointError
 from bitfold.checkpoint.inventory import INVENTORY
 from bitfold.checkpoint.model import Checkpoint, TensorInfo
 from bitfold.checkpoint.packing import Progress, no_progress, require_packed
 from bitfold.checkpoint.restoring import originals
 from bitfold.checkpoint.selection import usual_names
-from bitfold.errors import BitfoldError, OutOfMemoryError
+from bitfold.errors import BitfoldError, DamagedError, NewerFormatError
 
 
 def variant_of(checkpoint: Checkpoint) -> str | None:
@@ -26,11 +26,8 @@ def weight_faults(packed: Checkpoint, advance: Progress = no_progress) -> list[s
     for _, part in packed.walk():
         for info in (info for shard in part.shards.values() for info in shard.tensors.values()):
             try:
-                for _ in part.source_slices(info):
-                    pass
-            except OutOfMemoryError:
-                raise
-            except BitfoldError as error:
+                part.check_source(info)
+            except (CheckpointError, DamagedError, NewerFormatError) as error:
                 faults.append(str(error))
             advance(info.nbytes)
     return faults
