@@ -4,7 +4,6 @@ The hosts' own check is made as a `Trainer` is built, so it refuses evaluation t
 """
 
 import weakref
-from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from bitfold._core.tensor.packed import PackedTensor
 from bitfold._pickles import stable
 from bitfold.errors import ArgumentError
+from bitfold.integrations.modules.peft import has_adapters
 
 _watched: weakref.WeakSet["Frozen"] = weakref.WeakSet()
 _passed: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -31,11 +31,8 @@ class Frozen:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         _watched.add(self)
-        _watch()
 
     def is_missed_by(self, trained: set[int]) -> bool:
-        from bitfold.integrations.modules.peft import has_adapters
-
         if not any(id(norm) in trained and norm.requires_grad for norm in self.norms):  # type: ignore[attr-defined]
             return False
         model = nn.ModuleList(self.layers.values())  # type: ignore[arg-type]
@@ -56,6 +53,4 @@ def _check(optimizer: Optimizer, *_: Any) -> None:
     _passed.add(optimizer)
 
 
-@cache
-def _watch() -> None:
-    register_optimizer_step_pre_hook(_check)
+register_optimizer_step_pre_hook(_check)

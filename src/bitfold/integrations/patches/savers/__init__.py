@@ -1,5 +1,7 @@
 """Lets the libraries that write state dicts take packed weights. Their files hold bf16, and open without Bitfold."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from torch import Tensor
@@ -19,3 +21,11 @@ def unpacked(state: Any) -> Any:
                 plain[identity] = value.detach().unpack().cpu()  # type: ignore[attr-defined]
             result[name] = plain[identity]
     return result
+
+
+def unpacking(save: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(save)
+    def save_unpacked(*args: Any, **kwargs: Any) -> Any:
+        return save(*map(unpacked, args), **{name: unpacked(value) for name, value in kwargs.items()})
+
+    return save_unpacked

@@ -1,22 +1,14 @@
 """safetensors reads a tensor's memory through its pointer, and has no hook for a tensor that has none."""
 
-from functools import wraps
 from pathlib import Path
 from typing import Any
 
 from safetensors import torch as writers  # not an attribute of its package yet, if it has only just been imported
 
 from bitfold._core.tensor.storage import TypedPackedStorage
-from bitfold.integrations.patches.savers import unpacked
+from bitfold.integrations.patches.savers import unpacking
 
-# Every writer goes through this one, however the caller imported it.
-_flatten = writers._flatten_as_ptr
 _open = writers.safe_open
-
-
-@wraps(_flatten)
-def _flatten_unpacked(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    return _flatten(unpacked(tensors), *args, **kwargs)
 
 
 def _pointer(storage: TypedPackedStorage) -> int:
@@ -35,6 +27,7 @@ def _open_checked(filename: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 writers.safe_open = _open_checked  # type: ignore[assignment, misc]
-writers._flatten_as_ptr = _flatten_unpacked
+# Every writer goes through this one, however the caller imported it.
+writers._flatten_as_ptr = unpacking(writers._flatten_as_ptr)
 # Only now: without the line above, a saver that got past this would read the made-up pointer.
 TypedPackedStorage.data_ptr = _pointer  # type: ignore[attr-defined]
