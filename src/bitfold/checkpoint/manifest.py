@@ -100,52 +100,42 @@ def version_of(fields: dict[str, Any], where: object) -> int:
     return version
 
 
-def _described(entry: Entry, fields: object, file: str) -> TensorInfo:
+def _described(stored: Entry, fields: object, file: str) -> TensorInfo:
+    """What the manifest says of a tensor, if that fits how the file holds it."""
     match [fields.get(key, "") for key in _KEYS] if isinstance(fields, dict) else None:
-        case [dtype, shape, layout, int(size), str(fast), str(sha)]:
-            stored = size == entry.nbytes if layout is None else layout in LAYOUTS and dtype == "BF16" and size > 0
+        case [dtype, list(shape), layout, int(size), str(fast), str(sha)] if all(type(side) is int for side in shape):
+            offsets = [0, 2 * math.prod(shape) if layout else size]
+            source = entry_of(stored.name, {"dtype": dtype, "shape": shape, "data_offsets": offsets})
+            info = TensorInfo.of(source, size, layout, fast, sha, file=file)
+            known = layout is None or (layout in LAYOUTS and dtype == "BF16" and size > 0)
             hashed = re.fullmatch("[0-9a-f]{16}", fast) and re.fullmatch("[0-9a-f]{64}", sha)
-            if stored and hashed and (dtype, shape) == (entry.dtype, list(entry.shape)):
-                return TensorInfo.of(entry, size, layout, fast, sha, file=file)
-    raise ValueError(f"the entry of tensor {entry.name} is malformed, or differs from the source's header")
+            if known and hashed and info.stored_entry() == stored:
+                return info
+    raise ValueError(f"the entry of tensor {stored.name} is missing or malformed, or does not fit the tensor")
 
 
-def _unpacked_entry(stored: Entry, fields: object) -> Entry:
-    match fields:
-        case {"layout": None}:
-            return stored
-        case {"shape": list(shape)} if all(type(size) is int for size in shape):
-            return entry_of(stored.name, {"dtype": "BF16", "shape": shape, "data_offsets": [0, 2 * math.prod(shape)]})
-    raise ValueError(f"the entry of tensor {stored.name} is missing or malformed")
-
-
-def _source(fields: object, header: Header, where: object) -> tuple[Header, dict[str, Any]]:
-    match fields:
-        case {"tensors": dict(table), "source_header": str(text), "source_header_sha256": digest}:
-            if _sha256(text) != digest:
-                raise ValueError("the source's header does not match its SHA-256")
-            source = parse_header(text, where)
-            if unmatched := table.keys() ^ source.entries.keys():
-                raise ValueError(f"tensor {min(unmatched)} is not in both its table and the source's header")
-            return source, table
-        case {"tensors": dict(table), **rest} if not rest.keys() & {"source_header", "source_header_sha256"}:
-            entries = [_unpacked_entry(entry, table.get(name)) for name, entry in header.entries.items()]
-            return header_of(entries, without_manifest(header.metadata), where), table
-    raise ValueError("its table of tensors or the source's header is malformed")
+def _source(fields: dict[str, Any], tensors: Iterable[TensorInfo], header: Header, where: str) -> Header:
+    if not fields.keys() & {"source_header", "source_header_sha256"}:
+        return header_of(tensors, without_manifest(header.metadata), where)
+    if _sha256(text := str(fields.get("source_header"))) != fields.get("source_header_sha256"):
+        raise ValueError("the source's header does not match its SHA-256")
+    source = parse_header(text, where)
+    if odd := {Entry(info.name, info.dtype, info.shape, info.nbytes) for info in tensors} ^ {*source.entries.values()}:
+        raise ValueError(f"tensor {min(each.name for each in odd)} is missing, or differs from the source's header")
+    return source
 
 
 def parse(fields: object, origin: object, header: Header, file: str, path: object) -> Shard:
     """The `file` at `path`, which has `header`, once `fields` are sure to be its manifest."""
     try:
-        source, table = _source(fields, header, f"The manifest of {path}")
-        tensors = {name: _described(entry, table[name], file) for name, entry in source.entries.items()}
+        if not (isinstance(fields, dict) and isinstance(table := fields.get("tensors"), dict)):
+            raise ValueError("it has no table of tensors")
+        found = {name: _described(stored, table.get(name), file) for name, stored in header.entries.items()}
+        source = _source(fields, found.values(), header, f"The manifest of {path}")
     except ValueError as error:
-        raise DamagedError(f"The manifest of {path} is damaged: {error}. {FETCH_AGAIN}") from error
-    if odd := {info.stored_entry() for info in tensors.values()} ^ {*header.entries.values()}:
-        name = min(entry.name for entry in odd)
-        fault = "is not as the manifest says in" if name in header.entries else "is missing from"
-        raise DamagedError(f"Tensor {name} {fault} {path}. {FETCH_AGAIN}")
-    others = {name: isinstance(each, dict) and each.get("xxh3") for name, each in table.items() if name not in tensors}
+        raise DamagedError(f"{path} or its manifest is damaged: {error}. {FETCH_AGAIN}") from error
+    tensors = {name: found[name] for name in source.entries}
+    others = {name: isinstance(each, dict) and each.get("xxh3") for name, each in table.items() if name not in found}
     return Shard(header, source, tensors, True, origin if isinstance(origin, dict) else {}, others)
 
 
