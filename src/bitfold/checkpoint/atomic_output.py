@@ -115,12 +115,12 @@ def _move_in(work: Path, out: Path) -> None:
         (work / name).rename(out / name)
 
 
-def _publish(work: Path, out: Path, inside: bool, only: str | None) -> None:
+def _publish(work: Path, out: Path, inside: bool, for_file: bool) -> None:
     for path in [*work.rglob("*"), work]:
         sync(path)
-    if only:
+    if for_file:
         check_free(out, for_file=True)
-        (work / only).rename(out)
+        (work / out.name).rename(out)
     elif inside:
         _move_in(work, out)
     else:
@@ -144,17 +144,11 @@ def _irreplaceable(folder: Path) -> bool:
 
 
 @contextmanager
-def staged(
-    out: Path,
-    least_bytes: int = 0,
-    *,
-    beside_others: bool = False,
-    only: str | None = None,
-) -> Iterator[Path]:
-    """Gives an empty folder to fill, which becomes `out` when the block ends. With `only`, that one file does."""
+def staged(out: Path, least_bytes: int = 0, *, beside_others: bool = False, for_file: bool = False) -> Iterator[Path]:
+    """Gives an empty folder to fill or, `for_file`, the path of a file to make. It becomes `out` as the block ends."""
     created: list[Path] = []
     try:
-        check_free(out, beside_others, for_file=bool(only))
+        check_free(out, beside_others, for_file=for_file)
         out = out.parent.resolve() / out.name if out.name not in ("", "..") else out.resolve()
         created = [parent for parent in out.parents if not parent.exists()]
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -168,8 +162,8 @@ def staged(
                 )
             work = stage / _WORK
             work.mkdir()
-            yield work
-            _publish(work, out, inside or (beside_others and out.is_dir()), only)  # others may have made it meanwhile
+            yield work / out.name if for_file else work
+            _publish(work, out, inside or (beside_others and out.is_dir()), for_file)  # which others may have made
     except BaseException as error:
         for parent in created:
             with suppress(OSError):

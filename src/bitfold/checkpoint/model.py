@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import math
 import re
-import shutil
 import tempfile
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
@@ -25,11 +25,11 @@ from bitfold.checkpoint.files import (
     FETCH_AGAIN,
     Bytes,
     CheckpointError,
+    copy_file,
     has_byte_order_mark,
     hash_file,
     open_file,
     read_json,
-    write_json,
 )
 from bitfold.checkpoint.folder import Folder
 from bitfold.checkpoint.guard import CONFIG, SOURCE_CONFIG, unguarded
@@ -137,15 +137,15 @@ class Checkpoint:
         for _, part in self.walk():
             part.location.check_published([*part.shards, *(part.files if side_files else ())])
 
-    def confirm_unchanged(self, documents: bool = False) -> None:
+    def confirm_unchanged(self) -> None:
         """Raises unless the files are still those that were opened. Call it after the last read."""
         for _, part in self.walk():
-            part.location.confirm_unchanged([*part.shards, *(part.files if documents else needed(part.files))])
+            part.location.confirm_unchanged([*part.shards, *needed(part.files)])
 
     def confirm_complete(self) -> None:
-        """Raises if a file that belongs with the weights has arrived since they were opened, as in a download."""
+        """As `confirm_unchanged`, for a copy: documents count too, and so does a file that has arrived since."""
         for _, part in self.walk():
-            known = {*part.shards, *part.files}
+            part.location.confirm_unchanged(known := {*part.shards, *part.files})
             if (part.files or not part.single) and (late := sorted({*companions(part.location)} - known)):
                 raise CheckpointError(
                     f"{part.folder / late[0]} appeared while the model was being read. "
@@ -167,21 +167,16 @@ class Checkpoint:
     @contextmanager
     def readable_folder(self, without: Collection[str] = ()) -> Iterator[Path]:
         """The folder as host libraries can read it. They fail on JSON with a BOM, so such a one gets a stand-in."""
-        paths = {
-            name: path for name in needed(self.files) if name not in without and (path := self.path(name)).is_file()
-        }
-        marked = {name for name, path in paths.items() if name.endswith(".json") and has_byte_order_mark(path)}
+        names = [name for name in needed(self.files) if name not in without and self.path(name).is_file()]
+        marked = {name for name in names if name.endswith(".json") and has_byte_order_mark(self.path(name))}
         if not (marked or {*without} & {*self.files}):
             yield self.folder
             return
         with tempfile.TemporaryDirectory() as temporary:
-            for name, path in paths.items():
-                stand_in = Path(temporary, name)
-                stand_in.parent.mkdir(parents=True, exist_ok=True)
+            for name in names:
+                copy_file(self.path(name), copy := Path(temporary, name))  # a link would need privileges on Windows
                 if name in marked:
-                    write_json(stand_in, read_json(path))
-                else:
-                    shutil.copyfile(path, stand_in)  # a link would need privileges on Windows
+                    copy.write_text(json.dumps(read_json(self.path(name), object)))
             yield Path(temporary)
 
     def model_files(self) -> list[str]:

@@ -40,15 +40,11 @@ def left_out(checkpoint: Checkpoint, out: Path | None = None, hidden: bool = Fal
     return sorted(name for name in names if Path(name).name.startswith(".") == hidden)
 
 
-def _only_file(checkpoint: Checkpoint, out: Path) -> str | None:
-    """Checks that `out` can take the checkpoint, and names its one weight file if that is what `out` will be."""
+def _check_target(checkpoint: Checkpoint, out: Path) -> None:
     if not checkpoint.single and out.resolve().is_relative_to(checkpoint.folder.resolve()):
         raise CheckpointError(f"{out} lies inside {checkpoint.name}, which is never changed. Choose a path outside it.")
-    if not is_one_file(out):
-        return None
-    if len(checkpoint.shards) != 1 or checkpoint.components:
+    if is_one_file(out) and (len(checkpoint.shards) != 1 or checkpoint.components):
         raise CheckpointError(f"{checkpoint.name} holds several weight files, so {out} cannot. Give a folder.")
-    return next(iter(checkpoint.shards))
 
 
 def require_packable(source: Checkpoint) -> None:
@@ -118,16 +114,15 @@ def pack(source: Checkpoint, out: Path, layout: str = "compact", advance: Progre
     """
     layout = choose_layout(layout)
     require_packable(source)
-    only = _only_file(source, out)
-    with staged(out, least_bytes=source_bytes(source) // 2, only=only and out.name) as work:
+    _check_target(source, out)
+    with staged(out, least_bytes=source_bytes(source) // 2, for_file=is_one_file(out)) as work:
         warnings = [] if source.single and not source.files else source.location.require_whole()
         source.check_published(side_files=True)
-        if only:
-            _write_weights(source, lambda _: work / out.name, layout, advance)
+        if is_one_file(out):
+            _write_weights(source, lambda _: work, layout, advance)
         else:
             _pack_folder(source, work, layout, advance)
-        check_opens(work / out.name if only else work, out)
-        source.confirm_unchanged(documents=True)
+        check_opens(work, out)
         source.confirm_complete()
     return warnings
 
@@ -145,14 +140,14 @@ def unpack(packed: Checkpoint, out: Path, advance: Progress = no_progress) -> li
     If `out` ends in .safetensors and there is one weight file, `out` is that file.
     """
     require_packed(packed)
-    only = _only_file(packed, out)
+    _check_target(packed, out)
     warnings: list[str] = []
-    with staged(out, least_bytes=source_bytes(packed), only=only) as work:
+    with staged(out, least_bytes=source_bytes(packed), for_file=is_one_file(out)) as work:
         packed.download()
         for prefix, part in packed.walk():
-            warnings += [] if only else restore_files(part, work / prefix)
+            warnings += [] if is_one_file(out) else restore_files(part, work / prefix)
             for name, shard in part.shards.items():
-                path = work / prefix / name
+                path = work if is_one_file(out) else work / prefix / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with open(path, "xb") as file:
                     file.write(shard.source.to_bytes())

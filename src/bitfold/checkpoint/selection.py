@@ -6,15 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from bitfold.checkpoint.files import (
-    MAX_FILES,
-    MAX_TENSORS,
-    CheckpointError,
-    check_limit,
-    check_name,
-    is_plain_name,
-    read_json,
-)
+from bitfold.checkpoint.files import MAX_FILES, CheckpointError, check_limit, check_name, is_plain_name, read_json
 from bitfold.checkpoint.folder import Folder
 
 PIPELINE_INDEX = "model_index.json"
@@ -41,7 +33,6 @@ def _indexed(folder: Folder, index: str) -> Selection:
     places = read_json(path).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise CheckpointError(f"{path} has no weight_map that lists tensors. Correct it, or fetch it again.")
-    check_limit(len(places), MAX_TENSORS, "tensors", path)
     places = {
         tensor: check_name(file.removeprefix("./") if isinstance(file, str) else file, path)
         for tensor, file in places.items()

@@ -97,11 +97,11 @@ def save_file(
     if wrong := [key for key, value in own.items() if not (isinstance(key, str) and isinstance(value, str))]:
         raise ArgumentError(f"Cannot save the metadata {wrong[0]!r}: safetensors takes only strings.")
     out = Path(path).expanduser()
-    with staged(out, only=out.name) as folder:
+    with staged(out, for_file=True) as file:
         encoded = list(_encoded(tensors.items() if isinstance(tensors, Mapping) else tensors, layout))
         source = header_of((info for _, info in encoded), {"format": "pt"} | own, out)
-        writer = FileWriter(folder / out.name, source, {})
+        writer = FileWriter(file, source, {})
         for data, info in sorted(encoded, key=lambda each: (not each[1].layout, -each[1].element_bytes)):
             writer.append(data, info)
         writer.finish({})
-        check_opens(folder / out.name, out)
+        check_opens(file, out)
