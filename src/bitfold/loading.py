@@ -14,7 +14,7 @@ from bitfold._core import torch_compat
 from bitfold.checkpoint import Checkpoint
 from bitfold.checkpoint.atomic_output import staged
 from bitfold.checkpoint.finding import check_opens, location
-from bitfold.checkpoint.guard import CONFIG, is_for_diffusers
+from bitfold.checkpoint.guard import is_for_diffusers
 from bitfold.checkpoint.selection import PIPELINE_INDEX
 from bitfold.config import BitfoldConfig
 from bitfold.errors import ArgumentError
@@ -66,11 +66,6 @@ def _load(name: Any, config: BitfoldConfig, device: Any, gpu_memory: int | None,
         from bitfold.integrations.diffusers.from_pretrained import load as load_diffusers
 
         return load_diffusers(request, kind, load, **options)
-    if checkpoint.config is None and "config" not in options:
-        raise ArgumentError(
-            f"{checkpoint.name} has no {CONFIG}, so the model that it belongs to is unknown. "
-            "Add one, or for a diffusers checkpoint give its model_class."
-        )
     return load(request, kind, adapter, **options)
 
 

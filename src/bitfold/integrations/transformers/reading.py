@@ -21,7 +21,8 @@ def read_config(checkpoint: Checkpoint, remote: dict[str, Any] | None, kwargs: d
     `remote` holds the Hub's arguments if the model's own code may be run.
     """
     if (settings := checkpoint.config) is None:
-        raise CheckpointError(f"{checkpoint.name} has no config.json, which says what model to build. Add one.")
+        remedy = "Add one, or for a diffusers checkpoint give its model_class"
+        raise CheckpointError(f"{checkpoint.name} has no config.json, which says what model to build. {remedy}.")
     checkpoint.require_unquantised()
     trusted = remote is not None and "AutoConfig" in settings.get("auto_map", {})
     if not trusted and str(kind := settings.get("model_type")) not in transformers.CONFIG_MAPPING:

@@ -19,7 +19,6 @@ from bitfold.integrations.pretrained import saved_state
 from bitfold.integrations.pretrained.origin import origin_of
 from bitfold.integrations.pretrained.routing import has_packs, is_marked
 from bitfold.integrations.transformers.method import TransformersQuantizer
-from bitfold.tensor import PackedTensor, standalone
 
 
 def save_for_host(own: Callable[..., Any], model: Any, options: dict[str, Any]) -> Any:
@@ -72,5 +71,4 @@ def _source_tensors(model: Any, state: dict[str, Tensor]) -> Iterator[tuple[str,
         layers.setdefault(layer.group() if layer else "", {})[name] = value
     for layer_tensors in layers.values():
         on_host = {name: value.cpu() for name, value in layer_tensors.items()}
-        for name, value in revert_weight_conversion(model, on_host).items():
-            yield name, standalone(value) if isinstance(value, PackedTensor) else value
+        yield from revert_weight_conversion(model, on_host).items()

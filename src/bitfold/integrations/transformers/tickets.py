@@ -169,15 +169,13 @@ class TicketLoad(Load, ConversionOps):
 
 def _same_bits(held: Tensor, value: Tensor) -> bool:
     """A few rows at a time, so that neither is unpacked whole."""
-    if held.dtype != value.dtype:
-        return False
     held, value = torch.atleast_1d(held), torch.atleast_1d(value)
     rows = max(1, _COMPARED_BYTES // max(1, held[:1].numel() * held.element_size()))
-    for first in range(0, len(held), rows):
-        ours, theirs = (each[first : first + rows].to("cpu", copy=True).contiguous() for each in (held, value))
-        if not torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)):
-            return False
-    return True
+
+    def pieces(whole: Tensor) -> Iterator[Tensor]:
+        return (piece.to("cpu", copy=True).contiguous().view(torch.uint8) for piece in whole.split(rows))
+
+    return held.dtype == value.dtype and all(map(torch.equal, pieces(held), pieces(value)))
 
 
 class _Conversion(ConversionOps):
