@@ -8,7 +8,7 @@ import bitfold
 from bitfold.checkpoint import packing, resolve, verifying
 from bitfold.nn import summarize
 from support import pipelines
-from support.checkpoints import contents, edit_json, flip_bit, same_bits
+from support.checkpoints import cli, contents, edit_json, flip_bit, same_bits
 from support.pipelines import KINDS, assert_packed, diffusers, expected, packed, source
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -20,6 +20,15 @@ def test_a_pipeline_folder_comes_back_byte_for_byte(tmp_path):
     assert verifying.verify(checkpoint, resolve(source("flux"))) == []
     assert packing.unpack(checkpoint, tmp_path / "back") == []
     assert contents(tmp_path / "back") == contents(source("flux"))
+
+
+def test_a_stray_pickle_is_left_out_but_a_part_s_pickled_weights_are_refused(tmp_path):
+    folder = shutil.copytree(source("flux"), tmp_path / "source")
+    (folder / "scheduler/state.pt").write_text("mine")
+    assert cli("pack", folder, tmp_path / "packed", "--json").json()["left_out"] == ["scheduler/state.pt"]
+    assert_packed(bitfold.from_pretrained(folder, device="cpu"))
+    (folder / "vae" / WEIGHTS).rename(folder / "vae/weights.pt")
+    cli("pack", folder, tmp_path / "again").refused("vae", "weights.pt")
 
 
 def test_plain_diffusers_refuses_a_packed_folder(without_bitfold):

@@ -179,11 +179,7 @@ class _Opener:
         files += [chosen.index] if chosen.index else []
         components = {}
         for name in [] if file or nested else self._subfolders(folder):
-            child = folder.child(name)
-            if any(
-                selection.is_weights(entry) or entry.endswith((*selection.PICKLES, INVENTORY))
-                for entry in child.listing()
-            ):
+            if selection.has_weights(child := folder.child(name)) or child.has(INVENTORY):
                 components[name] = self.model(child, self._choose(child), nested=True)
             else:
                 files += [f"{name}/{entry}" for entry in contents.companions(child)]

@@ -8,6 +8,7 @@ from typing import Any
 
 from bitfold.checkpoint.files import MAX_FILES, CheckpointError, check_limit, check_name, is_plain_name, read_json
 from bitfold.checkpoint.folder import Folder
+from bitfold.checkpoint.guard import CONFIG
 
 PIPELINE_INDEX = "model_index.json"
 _STEMS = ("model", "diffusion_pytorch_model")
@@ -124,6 +125,12 @@ def choose(folder: Folder, variant: str | None, configured: object) -> Selection
 
 def is_weights(name: str) -> bool:
     return name.endswith(".safetensors") or bool(_INDEX.fullmatch(name))
+
+
+def has_weights(folder: Folder) -> bool:
+    """A pickle may be anything, so it counts only under a host's name for weights, or beside a model's config."""
+    pickles = PICKLES if folder.has(CONFIG) else ()
+    return any(is_weights(name) or is_usual(name) or name.endswith(pickles) for name in folder.listing())
 
 
 def subfolders(folder: Folder) -> list[str]:
