@@ -140,12 +140,14 @@ def test_a_snapshot_of_links_under_an_awkward_path(tmp_path):
 def test_json_saved_on_windows(tmp_path, encoding):
     source = write_shards(tmp_path / "source")
     config = resolve(source).config
+    (source / "modules.json").write_text("[]")
     for path in source.glob("*.json"):
         path.write_text(json.dumps(json.loads(path.read_text()), indent=1), encoding, newline="\r\n")
     assert round_trip(source, tmp_path)[1] == contents(source)
     assert resolve(source).config == resolve(tmp_path / "packed").config == config
     with resolve(source).readable_folder() as folder:
         assert not (folder / "tokenizer.json").read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16))
+        assert (folder / "modules.json").read_bytes() == b"[]"
 
 
 def test_other_tensors_are_kept_and_reported(tmp_path):

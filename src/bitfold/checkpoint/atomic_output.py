@@ -163,7 +163,8 @@ def staged(out: Path, least_bytes: int = 0, *, beside_others: bool = False, for_
             work = stage / _WORK
             work.mkdir()
             yield work / out.name if for_file else work
-            _publish(work, out, inside or (beside_others and out.is_dir()), for_file)  # which others may have made
+            inside |= beside_others and out.is_dir()  # others may have made it meanwhile
+            _publish(work, out, inside, for_file)
     except BaseException as error:
         for parent in created:
             with suppress(OSError):

@@ -54,7 +54,7 @@ def restore_files(part: Checkpoint, folder: Path) -> Iterator[str]:
     """Copies config, tokenizer and the like into `folder`, and yields warnings."""
     hashes, rewritten = part.inventory.files if part.inventory else {}, originals(part)
     names = {kept: name for name, kept in rewritten.items()}
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for name in part.files:
         if name not in (CONFIG, *rewritten):
             restored = names.get(name, name)
