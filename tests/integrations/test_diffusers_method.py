@@ -68,6 +68,17 @@ def test_arguments_that_only_concern_the_loader():
         bitfold.from_pretrained(packed("flux"), subfolder="transformer", output_loading_info=True)
 
 
+def test_only_a_tensor_of_another_size_is_new():
+    options = {"in_channels": 32, "out_channels": 16, "ignore_mismatched_sizes": True, "dtype": torch.bfloat16}
+    twin, twin_info = transformer(source("flux"), low_cpu_mem_usage=False, output_loading_info=True, **options)
+    hosted, info = transformer(packed("flux"), output_loading_info=True, **options)
+    assert info == twin_info and [name for name, *_ in info["mismatched_keys"]] == ["x_embedder.weight"]
+    torch.nn.init.zeros_(twin.x_embedder.weight)
+    for model in (hosted, bitfold.from_pretrained(packed("flux"), "cpu", subfolder="transformer", **options)):
+        assert digests(model.state_dict()) == digests(twin.state_dict()) and model.x_embedder.weight.requires_grad
+        assert list(summarize(model).skipped["newly initialised"]) == ["x_embedder.weight"]
+
+
 def test_damage_is_named(tmp_path):
     shutil.copytree(packed("flux") / "transformer", tmp_path / "transformer")
     flip_bit(tmp_path / "transformer/diffusion_pytorch_model.safetensors", 200_000)

@@ -60,10 +60,14 @@ class ModelLoad(Load):
         for name in names:
             (value,) = self.reader.take([stored[name]])
             wanted = torch.float32 if {*name.split(".")} & {*(model._keep_in_fp32_modules or ())} else self.dtype
-            value = self.fitted(name, value, saved[name].shape, wanted if value.is_floating_point() else value.dtype)
-            if (unpacked := self.put(name, value)) is not None:
+            wanted = wanted if value.is_floating_point() else value.dtype
+            if (fitted := self.fitted(name, value, saved[name].shape, wanted)) is None:
+                # diffusers leaves such a tensor as whatever its memory held.
+                plain[name] = torch.zeros_like(saved[name], dtype=wanted, device=self.device)
+            elif (unpacked := self.put(name, fitted)) is not None:
                 plain[name] = unpacked
         model.load_state_dict(plain, strict=False, assign=True)
+        self.admit(model, self.mismatched, self.mismatched)
         self.end(model)
 
 
@@ -81,6 +85,7 @@ def load_for_host(own: Callable[..., Any], kind: Any, name: Any, options: dict[s
     if request := requested(name, location(options), options):
         # Bitfold places the weights, so diffusers is left believing that they go to the host.
         load = ModelLoad(_on_device(request, _one_device(options.pop("device_map", None))))
+        load.may_mismatch = options.get("ignore_mismatched_sizes")
         options |= {"dtype": load.dtype, "low_cpu_mem_usage": True}
         if not read_json(load.checkpoint.path(CONFIG)).get("quantization_config"):
             options["quantization_config"] = load.config
@@ -90,6 +95,8 @@ def load_for_host(own: Callable[..., Any], kind: Any, name: Any, options: dict[s
     finally:
         current_load.reset(token)
     model = result[0] if isinstance(result, tuple) else result
+    if load and options.get("output_loading_info"):
+        result[1]["mismatched_keys"] = [*load.mismatched.values()]
     if not load and is_marked(vars(model).get("hf_quantizer")):
         del model.hf_quantizer
     if dtype != torch.bfloat16 and (Path(name).parent / PIPELINE_INDEX).exists():
@@ -130,6 +137,7 @@ def _load_model(request: Request, kind: Any, load_encoder: Callable[..., Any], /
         # The config is read by its class, as AutoConfig does not know diffusers' own, such as a safety checker's.
         return load_encoder(request, kind, config=kind.config_class.from_dict(config), variant=variant_of(checkpoint))
     load = ModelLoad(request)
+    load.may_mismatch = overrides.pop("ignore_mismatched_sizes", False)
     with local_torch_dtype(load.dtype), init_empty_weights(include_buffers=False):
         model = kind.from_config(config, **overrides)
     load.fill(model)

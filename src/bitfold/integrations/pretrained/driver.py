@@ -52,11 +52,14 @@ def main_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 
 class Load:
+    may_mismatch: bool | None = False  # the hosts' `ignore_mismatched_sizes`
+
     def __init__(self, request: Request) -> None:
         self.checkpoint, self.config, self.cast, self.device, self.gpu_memory = request
         self.checkpoint.require_unquantised()
         self.dtype = torch.bfloat16 if self.cast else main_dtype(self.checkpoint)  # that the model computes in
         self._kept: dict[str, torch.dtype] = {}  # tensors left in their file's type, and the model's type for each
+        self.mismatched: dict[str, tuple[str, torch.Size, torch.Size]] = {}  # as the hosts report them
 
     def begin(self, model: Any, place: Placement, order: Iterable[str], tied: Collection[str] = ()) -> None:
         """The model's parameters are on the meta device. `order` has the checkpoint's tensors as they will be taken."""
@@ -73,13 +76,16 @@ class Load:
         self.slots = {name: slot for slot in self.packer.slots for name in slot.names}
         self.reader = Prefetcher(self.checkpoint, order, self.config.verify, place.only_gpu())
 
-    def fitted(self, name: str, value: Tensor, shape: torch.Size, wanted: torch.dtype) -> Tensor:
-        """Checks a tensor's shape, and casts it only if the caller asked, or the model's class keeps it wider."""
+    def fitted(self, name: str, value: Tensor, shape: torch.Size, wanted: torch.dtype) -> Tensor | None:
+        """Casts a tensor only if the caller asked, or its class keeps it wider. One of another shape is left out."""
+        if value.shape != shape and self.may_mismatch:
+            self.mismatched[name] = name, value.shape, shape
+            return None
         if value.shape != shape:
             raise CheckpointError(
                 f"Tensor {name} of {self.checkpoint.name} has the shape {tuple(value.shape)}, but its "
                 f"config.json calls for {tuple(shape)}. Use the config that belongs to these weights or, for a "
-                "new head of a transformers model, pass ignore_mismatched_sizes=True."
+                "new layer, pass ignore_mismatched_sizes=True."
             )
         floats = value.is_floating_point() and wanted.is_floating_point
         widened = wanted.itemsize > max(self.dtype.itemsize, value.dtype.itemsize)

@@ -49,7 +49,6 @@ class TicketLoad(Load, ConversionOps):
             self.dtype = torch.bfloat16
         self.sees_weights = not self.checkpoint.single  # whether transformers is given a folder in which it may choose
         self.device_map = None  # the caller's
-        self.mismatched: dict[str, tuple[str, torch.Size, torch.Size]] = {}
         self._may_lack, self._asked = may_lack, self.dtype
         self._operations: list[tuple[WeightConverter, list[ConversionOps]]] = []
 
@@ -58,7 +57,7 @@ class TicketLoad(Load, ConversionOps):
 
     def prepare(self, model_config: Any, options: dict[str, Any]) -> None:
         """Names a file for transformers only where it would find none, as with a publisher's own names."""
-        self._max_memory, self._may_mismatch = options.pop("max_memory", None), options.get("ignore_mismatched_sizes")
+        self._max_memory, self.may_mismatch = options.pop("max_memory", None), options.get("ignore_mismatched_sizes")
         options["disable_mmap"] = True  # or else, on Windows, it cannot read an empty tensor
         tag = f".{options['variant']}" if options.get("variant") else ""
         usual = f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"
@@ -125,14 +124,13 @@ class TicketLoad(Load, ConversionOps):
             empty = model.get_parameter_or_buffer(name)
         except AttributeError:
             return value
-        if value.shape != empty.shape and self._may_mismatch:  # It stays missing, so transformers initialises it.
-            self.mismatched[name] = name, value.shape, empty.shape
+        fitted = self.fitted(name, value, empty.shape, empty.dtype if self._asked == self.dtype else self._asked)
+        if fitted is None:  # It stays missing, so transformers initialises it.
             return None
-        value = self.fitted(name, value, empty.shape, empty.dtype if self._asked == self.dtype else self._asked)
-        if self._repeats_tied(model, name, value):
+        if self._repeats_tied(model, name, fitted):
             self.packer.leave(self.slots.get(name))
             return None
-        if (plain := self.put(name, value)) is None:
+        if (plain := self.put(name, fitted)) is None:
             self._missing.difference_update(self.slots[name].names)
         return plain
 
