@@ -92,6 +92,10 @@ def load_for_host(own: Callable[..., Any], kind: Any, name: Any, options: dict[s
     token = current_load.set(load or False)
     try:
         result = own(name, **options)
+    except OSError as error:  # diffusers 0.43 puts its own in place of the one that names a damaged tensor
+        if load and not isinstance(error, BitfoldError):
+            load.checkpoint.check_unused(load.checkpoint.tensors, False)
+        raise
     finally:
         current_load.reset(token)
     model = result[0] if isinstance(result, tuple) else result
