@@ -49,8 +49,10 @@ double fused_cost(const Problem& problem, int route, int block_tokens, int stage
       s.row_warps * kStripRows * weight_bytes(problem) + 2 * tokens * (s.multicast ? kMulticastShare : 1);
   const double kilobytes = double(s.span) * s.teams * kTileCols * column_bytes / 1e3;
   const double traffic = kilobytes * (kBlockKilobyte + kSharedKilobyte * s.thread_blocks());
-  // Stream-K's blocks reach the same weights at different times, so later blocks of tokens may miss L2.
-  const double rereads = s.needs_workspace() ? std::max<i64>(0, ceil_div<i64>(problem.tokens, block_tokens) - 2) : 0;
+  // Stream-K's blocks reach the same weights at different times, so later blocks of tokens may miss L2. It has been
+  // timed only with wgmma.
+  const bool misses = route == BITFOLD_ROUTE_WGMMA && s.needs_workspace();
+  const double rereads = misses ? std::max<i64>(0, ceil_div<i64>(problem.tokens, block_tokens) - 2) : 0;
   return kStart + kRereads * rereads * memory + kFewWarps / ceil_div(s.row_warps * s.teams, 4u) +
          kCompactStart * is_compact(problem) + kExposedUnits * unit + kExposedTraffic * traffic +
          soft_maximum(memory, s.span * unit, traffic) + kMulticastStart * s.multicast +

@@ -54,7 +54,7 @@ constexpr double kOverPeakBandwidth = 0.838;  // scales the time to read the wei
 constexpr double kScatteredReads = 0.102;     // this / teams is added to that factor: more teams read longer runs
 constexpr double kBlockKilobyte = 0.000919;   // for each kB that one thread block reads
 constexpr double kSharedKilobyte = 8.41e-05;  // added to that for each block that competes for L2
-constexpr double kRereads = 0.275;            // the share of the weights that stream-K reads again, each time
+constexpr double kRereads = 0.500;            // the share of the weights that stream-K reads again, each time
 constexpr double kMulticastShare = 0.475;     // the fraction of x that a block pays for with multicast
 
 // The prologue, and the parts of a unit and of the traffic that the pipeline does not hide.
