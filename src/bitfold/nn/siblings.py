@@ -42,7 +42,8 @@ def untouched(parent: nn.Module, own_hooks: int = 0) -> bool:
     if len(parent._forward_pre_hooks) > own_hooks or torch_compat.has_global_hooks() or not input_name(type(parent)):
         return False
     # With adapters there are dozens of modules to visit in every call, so each class is asked about once.
-    modules, stock = [parent], set()
+    modules: list[nn.Module | None] = [parent]
+    stock: set[type] = set()
     while modules:
         if (module := modules.pop()) is None:
             continue
