@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import bitfold
 from bitfold._core import ops
-from bitfold._core.routes import dense
+from bitfold._core.routes import planning
 from support.torch_helpers import assert_accurate, block, distance, native_calls, random, same_bits, weight
 
 
@@ -46,7 +46,7 @@ def test_compiled_at_many_rows_runs_one_row_by_its_own_plan(device, call):
     for rows in (2048, 7, 1):
         x = random(rows, 128, device=device)
         with (
-            mock.patch.object(dense, "plan", wraps=dense.plan) as plan,
+            mock.patch.object(planning, "call", wraps=planning.call) as plan,
             native_calls() as calls,
             torch.compiler.set_stance("fail_on_recompile" if rows == 7 else "default"),
         ):
