@@ -122,7 +122,10 @@ def hash_file(path: Path) -> str:
 
 
 def copy_file(path: Path, target: Path) -> None:
-    hash_file(path)  # Reading it alone first keeps a failed read from being taken for a failed write.
+    # Reading it alone first keeps a failed read from being taken for a failed write.
+    with open_file(path) as (file, _):
+        while file.read(CHUNK_BYTES):
+            pass
     target.parent.mkdir(parents=True, exist_ok=True)
     target.touch(exist_ok=False)  # on some disks, two names may be one file
     shutil.copyfile(path, target)
