@@ -309,10 +309,11 @@ class Checkpoint:
 
         stored = stored.clone() if info.layout and stored.data_ptr() % 16 else stored
         if verify and info.sha256:
-            self.check_source(info, stored.numpy())
+            self.check_source(info, stored.numpy())  # which validates a pack too
+        elif info.layout:
+            self._pack(info, stored.numpy())
         if not info.layout:
             return stored.view(getattr(torch, DTYPES[info.dtype][0])).view(info.shape)
-        self._pack(info, stored.numpy())
         packed = PackedTensor.from_blob(stored, info.shape)
         return packed.unpack() if decode else packed
 
