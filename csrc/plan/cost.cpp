@@ -41,7 +41,8 @@ double ending_time(const Schedule& s, double tokens, bool staged) {
 }  // namespace
 
 double fused_cost(const Problem& problem, int route, int block_tokens, int stages, const Schedule& s) {
-  const double tokens = double(ceil_div(problem.tokens, ceil_div<i64>(problem.tokens, block_tokens)));
+  const i64 token_blocks = ceil_div<i64>(problem.tokens, block_tokens);
+  const double tokens = double(ceil_div(problem.tokens, token_blocks));
   const double unit = unit_time(problem, route, block_tokens, stages, s, tokens);
   const double memory = (kOverPeakBandwidth + kScatteredReads / s.teams) *
                         at_peak_bandwidth(problem, problem.weights * weight_bytes(problem));
@@ -52,7 +53,7 @@ double fused_cost(const Problem& problem, int route, int block_tokens, int stage
   // Stream-K's blocks reach the same weights at different times, so later blocks of tokens may miss L2. It has been
   // timed only with wgmma.
   const bool misses = route == BITFOLD_ROUTE_WGMMA && s.needs_workspace();
-  const double rereads = misses ? std::max<i64>(0, ceil_div<i64>(problem.tokens, block_tokens) - 2) : 0;
+  const double rereads = misses ? std::max<i64>(0, token_blocks - 2) : 0;
   return kStart + kRereads * rereads * memory + kFewWarps / ceil_div(s.row_warps * s.teams, 4u) +
          kCompactStart * is_compact(problem) + kExposedUnits * unit + kExposedTraffic * traffic +
          soft_maximum(memory, s.span * unit, traffic) + kMulticastStart * s.multicast +
