@@ -22,7 +22,7 @@ def run_unpack(blob: Tensor, header: Sequence[int], first: int, count: int) -> T
     out = blob.new_empty(count, header[1], dtype=torch.bfloat16)
     if count and header[1]:
         matrix = native.matrix(blob, header)
-        if staging.homes and count == header[0]:
+        if staging.homes and count == header[0]:  # An empty `with` would add to every exact call's host time.
             with staging.fetched(matrix) as (matrix,):
                 abi.unpack(matrix, first, count, out.data_ptr(), native.context(matrix.device))
         else:
