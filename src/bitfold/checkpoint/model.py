@@ -28,7 +28,6 @@ from bitfold.checkpoint.files import (
     copy_file,
     has_byte_order_mark,
     hash_file,
-    open_file,
     read_json,
 )
 from bitfold.checkpoint.folder import Folder
@@ -275,24 +274,6 @@ class Checkpoint:
         data = stored.detach().cpu().contiguous().view(-1).view(torch.uint8)
         self._check_stored(info, data.numpy())
         return self._tensor(info, data, False, verify) if info.xxh3 else stored
-
-    def map(self, name: str, *, verify: bool = False) -> torch.Tensor:
-        """As `read`, for a pack of which several processes each want a part. Most of its bytes stay the file's.
-
-        Call `confirm_unchanged` after the last use, since a write to the file would show in the weights.
-        """
-        import torch
-
-        info = self._loadable(name)
-        if not info.layout:
-            return self.read(name, verify=verify)
-        path, header = self.path(info.file), self.shards[info.file].header
-        self.location.confirm_unchanged([info.file])
-        with open_file(path) as (file, _):
-            stored = np.memmap(file, np.uint8, "c", header.data_start + header.entries[name].start, info.stored_bytes)
-        numpy_packs.copy_all_but_planes(stored, info.layout)
-        with torch.inference_mode(False):  # a pack cannot be an inference tensor, and would be copied out of one
-            return self.check_and_wrap(name, torch.from_numpy(stored), verify=verify)
 
     def _loadable(self, name: str) -> TensorInfo:
         if name not in self.tensors:

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import mmap
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,12 +15,10 @@ from bitfold.checkpoint.manifest import TensorInfo
 from bitfold.checkpoint.threads import spread
 from bitfold.config import reason_to_keep
 from bitfold.errors import BitfoldError
-from bitfold.formats import STEP_COLS, STRIP_ROWS, matrix_shape
+from bitfold.formats import STRIP_ROWS, matrix_shape
 
 _SLICE_BYTES = 16 << 20  # the most that is decoded at a time, unless one row is more
 _SAMPLE_ROWS = 384  # the most that the packer copies, to study them
-_HEAD_BYTES = 2048  # more than the header, the code table and the gaps between sections
-_TILE_STEPS, _PLANE_BYTES = 8, {"compact": 512, "fast": 768}  # a plane is one step's
 
 
 class Pack:
@@ -58,24 +55,6 @@ def fits(rows: int, cols: int, shape: tuple[int, ...]) -> bool:
     """Whether a file may hold a tensor of this shape as a pack of these rows and columns."""
     widths = (shape[-1], math.prod(shape[1:])) if len(shape) > 1 else ()
     return cols in widths and rows * cols == math.prod(shape)
-
-
-def copy_all_but_planes(mapped: Bytes, layout: str) -> None:
-    """Writes to each page of a copy-on-write pack that says where to read, so that its file cannot change those later.
-
-    The planes, most of a pack, stay shared. No value in them can take a decoder out of bounds.
-    """
-
-    def copy(part: Bytes) -> None:
-        part[:: mmap.PAGESIZE] |= 0
-        part[-1:] |= 0
-
-    copy(mapped[:_HEAD_BYTES])
-    rows, cols = (int.from_bytes(mapped[at : at + 8].tobytes(), "little") for at in (8, 16))
-    strips, steps = -(-rows // STRIP_ROWS), -(-cols // STEP_COLS)
-    row_bytes, column_shifts, offsets = STRIP_ROWS * strips, STEP_COLS * steps, 4 * strips * -(-steps // _TILE_STEPS)
-    copy(mapped[: _HEAD_BYTES + row_bytes + column_shifts + offsets])
-    copy(mapped[strips * steps * _PLANE_BYTES.get(layout, 0) :])
 
 
 def sha256(slices: Iterable[Bytes]) -> str:

@@ -15,6 +15,7 @@ from safetensors import safe_open
 
 from bitfold.checkpoint import CheckpointError, TensorInfo, resolve
 from bitfold.integrations.prefetch import Prefetcher
+from bitfold.integrations.serving.mapped import map_pack
 from bitfold.tensor import PackedTensor
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
@@ -41,8 +42,9 @@ class Reader:
         whole = {info.name: info for info in infos if not (self._sharded and _is_bulky(info))}
         with closing(Prefetcher(replace(checkpoint, tensors=whole), whole, self._verify, gpu)) as files:
             for name in names:
-                (tensor,) = files.take([name]) if name in whole else [checkpoint.map(name, verify=self._verify)]
-                if isinstance(tensor, PackedTensor) and name in whole:
+                if name not in whole:
+                    tensor = map_pack(checkpoint, checkpoint.tensors[name], self._verify)
+                elif isinstance(tensor := files.take([name])[0], PackedTensor):
                     tensor = tensor.to(self._device).unpack()  # type: ignore[attr-defined]
                 yield from self._give(name, tensor)
         checkpoint.confirm_unchanged()
