@@ -86,11 +86,9 @@ class BitfoldConfig:
 
 def method_of(quantization: Any) -> object:
     """The method of a host's `quantization_config`, which is an object, a dict or None."""
-    return (
-        quantization.get("quant_method")
-        if isinstance(quantization, dict)
-        else getattr(quantization, "quant_method", None)
-    )
+    if isinstance(quantization, dict):
+        return quantization.get("quant_method")
+    return getattr(quantization, "quant_method", None)
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import huggingface_hub as hub
 
-from bitfold.checkpoint.files import CheckpointError, open_file
+from bitfold.checkpoint.files import CheckpointError, read_bytes
 from bitfold.checkpoint.finding import locate
 from bitfold.checkpoint.model import Checkpoint
 from bitfold.checkpoint.restoring import CARD
@@ -69,8 +69,7 @@ def _section(packed: Checkpoint, repository: str, origin: dict[str, Any]) -> str
 def _read(path: Path | None) -> hub.ModelCard:
     if not (path and path.exists()):
         return hub.ModelCard("---\n{}\n---\n")
-    with open_file(path) as (file, _):
-        data = file.read()
+    data = read_bytes(path)
     try:
         return hub.ModelCard(data.decode("utf-8-sig"), ignore_metadata_errors=True)
     except Exception as error:  # YAML has its own kinds

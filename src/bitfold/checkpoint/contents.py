@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from bitfold.checkpoint.files import CheckpointError, is_plain_name, open_file, read_json
+from bitfold.checkpoint.files import CheckpointError, is_plain_name, read_bytes, read_json
 from bitfold.checkpoint.folder import Folder
-from bitfold.checkpoint.selection import sentence_modules
+from bitfold.checkpoint.selection import ADAPTER_CONFIG, ADAPTER_WEIGHTS, sentence_modules
 
 _SETTINGS = r"""(
     (generation|tokenizer|(video_)?preprocessor|processor|audio_tokenizer|scheduler|guider|modular|adapter)_config
@@ -32,7 +32,6 @@ _DOCUMENT = re.compile(
     (licen[cs]es?|notices?|copying|(acceptable_)?use_policy)([-_.](model|weights?|code|mit|apache))?(\.(md|txt|rst))?""",
     re.VERBOSE | re.IGNORECASE,
 )
-_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _MISTRAL = re.compile(r"tekken\.json|tokenizer\.model\.v.*|consolidated.*\.safetensors")
 _SUBFOLDERS = {"additional_chat_templates": r".*\.jinja", "custom_generate": r"generate\.py|requirements\.txt"}
 _NAMING_CODE = re.compile(r"((\w+_)?config|(modular_)?model_index)\.json")
@@ -76,8 +75,7 @@ def _named_in(folder: Folder, name: str) -> list[str]:
         if _NAMING_CODE.fullmatch(name):
             return list(_named_in_settings(name, read_json(folder.path(name))))
         if name.endswith(".py"):
-            with open_file(folder.path(name)) as (file, _):
-                return list(_named_in_code(name, file.read()))
+            return list(_named_in_code(name, read_bytes(folder.path(name))))
     return []
 
 
@@ -85,7 +83,7 @@ def companions(folder: Folder) -> list[str]:
     """The files that go with a folder's weights."""
     listing = folder.listing()
     found = [name for name in listing if is_read_by_loaders(name) or is_document(name)]
-    found += [name for name in _ADAPTER_WEIGHTS if name in listing and _ADAPTER_CONFIG in listing]
+    found += [name for name in ADAPTER_WEIGHTS if name in listing and ADAPTER_CONFIG in listing]
     found += ["params.json"] * ("params.json" in listing and any(map(_MISTRAL.fullmatch, listing)))
     for name, pattern in _SUBFOLDERS.items():
         found += [f"{name}/{inner}" for inner in folder.child(name).listing() if re.fullmatch(pattern, inner)]

@@ -87,11 +87,15 @@ def open_file(path: Path) -> Iterator[tuple[BufferedReader, int]]:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def read_json(path: Path, kind: type = dict) -> Any:
-    """Reads a JSON object, or list, in UTF-8, with or without a BOM, or in UTF-16."""
+def read_bytes(path: Path) -> bytes:
     with open_file(path) as (file, size):
         check_limit(size, MAX_JSON_BYTES, "bytes", path)
-        return parse_json(file.read(), path, kind)
+        return file.read()
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    """Reads a JSON object, or list, in UTF-8, with or without a BOM, or in UTF-16."""
+    return parse_json(read_bytes(path), path, kind)
 
 
 def parse_json(data: str | bytes, path: object, kind: type = dict) -> Any:

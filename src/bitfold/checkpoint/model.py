@@ -35,7 +35,7 @@ from bitfold.checkpoint.guard import CONFIG, SOURCE_CONFIG, unguarded
 from bitfold.checkpoint.header import DTYPES
 from bitfold.checkpoint.inventory import INVENTORY, Inventory
 from bitfold.checkpoint.manifest import Shard, TensorInfo
-from bitfold.checkpoint.selection import PICKLES, is_weights, read_by_the_host, subfolders
+from bitfold.checkpoint.selection import ADAPTER_CONFIG, PICKLES, is_weights, read_by_the_host, subfolders
 from bitfold.checkpoint.threads import spread
 from bitfold.errors import ArgumentError, DamagedError, NewerFormatError
 from bitfold.formats import LAYOUTS
@@ -43,6 +43,7 @@ from bitfold.formats import LAYOUTS
 if TYPE_CHECKING:
     import torch
 
+_ORIGIN = ("name", "repository", "revision")
 _SCALE = re.compile(r"(weight_scale(_inv|_2)?|scale_weight|scaled_fp8|comfy_quant|\.qweight|\.SCB|\.absmax)$")
 
 
@@ -126,9 +127,7 @@ class Checkpoint:
         origin = self.location.origin()
         if self.named_file:
             origin["name"] = f"{origin['name']}/{self.named_file}" if "repository" in origin else self.named_file
-        credited = {
-            key: text for key in ("name", "repository", "revision") if isinstance(text := self.source.get(key), str)
-        }
+        credited = {key: text for key, text in self.source.items() if key in _ORIGIN and isinstance(text, str)}
         return credited if "repository" in credited and "repository" not in origin else origin
 
     def check_published(self, side_files: bool = False) -> None:
@@ -231,7 +230,7 @@ class Checkpoint:
     def require_bf16(self) -> None:
         dtypes = Counter(info.dtype for info in self.all_tensors.values())
         if "BF16" not in dtypes:
-            if "adapter_config.json" in self.files and CONFIG not in self.files:
+            if ADAPTER_CONFIG in self.files and CONFIG not in self.files:
                 raise CheckpointError(
                     f"{self.name} is a PEFT adapter. Give its base model, or merge it into that first."
                 )

@@ -18,7 +18,7 @@ _USUAL = re.compile(r"(model|(diffusion_)?pytorch_model)([.-].+)?\.(safetensors|
 # What leaves "model.variant" of the names of its file, shards and index.
 _SHARDING = re.compile(r"-\d+-of-\d+|\.safetensors|\.index|\.json$")
 _USUAL_PICKLE = re.compile(r"(diffusion_)?pytorch_model\.bin(\.index\.json)?")
-_ADAPTER = "adapter_model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -109,7 +109,7 @@ def choose(folder: Folder, variant: str | None, configured: object) -> Selection
         return None
     indexes = [name for name in listing if _INDEX.fullmatch(name)]
     files = [name for name in listing if name.endswith(".safetensors")]
-    files = [name for name in files if name != _ADAPTER] or files
+    files = [name for name in files if name not in ADAPTER_WEIGHTS] or files
     if len(indexes) == 1:
         return _indexed(folder, indexes[0])
     if not files:

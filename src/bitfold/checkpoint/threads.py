@@ -17,7 +17,6 @@ def spread(work: Callable[[range], T], items: range, total_bytes: int, most: int
     count = min(THREADS, most, len(items), total_bytes // _LEAST_SHARE_BYTES)
     if count < 2:
         return [work(items)]
+    parts = (items[len(items) * i // count : len(items) * (i + 1) // count] for i in range(count))
     with ThreadPoolExecutor(count) as pool:
-        return list(
-            pool.map(work, (items[len(items) * i // count : len(items) * (i + 1) // count] for i in range(count)))
-        )
+        return list(pool.map(work, parts))

@@ -69,10 +69,6 @@ class Packer:
         """Takes a slot off the list of those to be packed."""
         self._to_come.discard(slot)
 
-    def in_order(self) -> list[Slot]:
-        """Every slot, with siblings next to one another so that none waits for long."""
-        return list(dict.fromkeys(each for slot in self.slots for each in self._run_of(slot)[1]))
-
     def _run_of(self, slot: Slot) -> tuple[nn.Module, list[Slot]]:
         return self._runs.get(slot, (self.root, [slot]))
 
@@ -87,10 +83,11 @@ class Packer:
         if all(sibling in self._waiting for sibling in run):
             self._pack(parent, run)
 
-    def fill(self, read: Callable[[Slot], Tensor]) -> None:
-        """Gives every slot the value that `read` has for it, and finishes."""
-        for slot in self.in_order():
-            self.put(slot, read(slot))
+    def fill(self) -> None:
+        """Packs the values that the slots hold already. Siblings go together, so that none waits for long."""
+        for slot in dict.fromkeys(sibling for each in self.slots for sibling in self._run_of(each)[1]):
+            if self.expects(slot) or (isinstance(slot.get(), PackedTensor) and any(map(self.config.skips, slot.names))):
+                self.put(slot, slot.get())
         self.finish()
 
     def finish(self) -> None:
@@ -199,10 +196,7 @@ def _pack_in_place(root: nn.Module, config: BitfoldConfig) -> None:
         best = partial(native.best_layout, device, sum(weight.numel() for weight in here), room)
         layouts[device] = choose_layout(config.layout, for_device=best)
         del here
-    for slot in packer.in_order():
-        if packer.expects(slot) or (isinstance(slot.get(), PackedTensor) and any(map(config.skips, slot.names))):
-            packer.put(slot, slot.get())
-    packer.finish()
+    packer.fill()
 
 
 def _is_mostly_sharded(root: nn.Module) -> bool:
@@ -264,7 +258,12 @@ def compress(
         ) from None
     finally:
         _swap_in_packed_layers(root)
+    hand_over(root, config)
+    return module
+
+
+def hand_over(root: nn.Module, config: BitfoldConfig) -> None:
+    """Makes a packed model a quantized one of its host's, and logs what was saved."""
     for adapt in _hosts.after_compress:
         adapt(root, config)
     report(root)
-    return module

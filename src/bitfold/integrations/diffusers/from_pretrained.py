@@ -15,7 +15,6 @@ from accelerate import init_empty_weights
 from torch import nn
 from transformers.modeling_utils import local_torch_dtype
 
-from bitfold import _hosts
 from bitfold._core import native
 from bitfold._core.devices import usable_device
 from bitfold.checkpoint import Checkpoint, CheckpointError, resolve
@@ -25,14 +24,13 @@ from bitfold.checkpoint.guard import CONFIG, is_for_diffusers
 from bitfold.checkpoint.selection import PIPELINE_INDEX, part_at_top
 from bitfold.checkpoint.verifying import variant_of
 from bitfold.errors import ArgumentError, BitfoldError
-from bitfold.formats import choose_layout
 from bitfold.integrations.diffusers.members import take_any_type
 from bitfold.integrations.diffusers.method import current_load
 from bitfold.integrations.pretrained.driver import Load
-from bitfold.integrations.pretrained.placement import Placement
+from bitfold.integrations.pretrained.placement import Placement, layout_on
 from bitfold.integrations.pretrained.request import Request, requested
 from bitfold.integrations.pretrained.routing import is_marked
-from bitfold.nn.packer import Packer
+from bitfold.nn.packer import Packer, hand_over
 
 log = logging.getLogger("bitfold")
 
@@ -73,11 +71,9 @@ class ModelLoad(Load):
 
 def _on_device(request: Request, device: torch.device) -> Request:
     """Settles the layout too, once for all of a pipeline's parts, since they share the device."""
-    checkpoint, config = request.checkpoint, request.config
-    weights = sum(info.nbytes for info in checkpoint.all_tensors.values()) // 2
     room = native.free_bytes(device) * 2 // 3  # Activations need far more here than in a language model.
-    layout = choose_layout(config.layout, checkpoint.stored_layout, lambda: native.best_layout(device, weights, room))
-    return request._replace(config=replace(config, layout=layout), device=device)
+    layout = layout_on(device, room, request.checkpoint, request.config.layout)
+    return request._replace(config=replace(request.config, layout=layout), device=device)
 
 
 def load_for_host(own: Callable[..., Any], kind: Any, name: Any, options: dict[str, Any]) -> Any:
@@ -197,9 +193,8 @@ def _load_single_file(request: Request, kind: Any, options: dict[str, Any]) -> A
         if isinstance(part, nn.Module) and name not in options:
             if missing := [name for name, value in part.state_dict().items() if value.is_meta]:
                 raise CheckpointError(f"{checkpoint.name} lacks the tensor {missing[0]} of {type(part).__name__}.")
-            Packer(part, config, lambda slot: device).fill(lambda slot: slot.get().detach())
-            for adapt in _hosts.after_compress:
-                adapt(part.to(device), config)
+            Packer(part, config, lambda slot: device).fill()
+            hand_over(part.to(device), config)
     return loaded
 
 

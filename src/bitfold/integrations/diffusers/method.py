@@ -48,9 +48,15 @@ class DiffusersModelQuantizer(DiffusersQuantizer):
         return loaded_keys
 
     def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        from bitfold.integrations.diffusers.single_file import widen
+        """Casts a single file's fp8 tensors, as diffusers does unless it has a quantizer."""
+        from bitfold.checkpoint.model import refuse_scales
 
-        return {} if current_load.get() else widen(state_dict)
+        if current_load.get():
+            return {}
+        if narrow := [name for name, each in state_dict.items() if getattr(each, "dtype", None) == torch.float8_e4m3fn]:
+            refuse_scales("The checkpoint", state_dict)
+            state_dict.update({name: state_dict[name].bfloat16() for name in narrow})
+        return state_dict
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         del model.is_quantized, model.quantization_method

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitfold import _hosts
 from bitfold.checkpoint import Checkpoint, CheckpointError
 from bitfold.checkpoint.header import DTYPES
 from bitfold.errors import BitfoldError, OutOfMemoryError
@@ -21,8 +20,8 @@ from bitfold.integrations.pretrained.offload import OffloadingPacker
 from bitfold.integrations.pretrained.placement import Placement, too_little_memory
 from bitfold.integrations.pretrained.request import Request
 from bitfold.nn import mixed_precision
-from bitfold.nn.packer import Packer, exhausted_memory
-from bitfold.nn.summary import brief, mark_new, report
+from bitfold.nn.packer import Packer, exhausted_memory, hand_over
+from bitfold.nn.summary import brief, mark_new
 from bitfold.tensor import PackedTensor
 
 log = logging.getLogger("bitfold")
@@ -138,7 +137,5 @@ class Load:
                 "dtype=torch.bfloat16 would round and pack them.",
                 brief(list(self._kept)),
             )
-        for adapt in _hosts.after_compress:
-            adapt(model, self.config)
-        report(model)
+        hand_over(model, self.config)
         self.placement.finish(model)

@@ -26,6 +26,11 @@ def too_little_memory(name: str, device: torch.device, detail: str = "") -> OutO
     return OutOfMemoryError(f"There is too little memory on {device} for {name}{detail}. {remedy}.")
 
 
+def layout_on(device: torch.device, room: int, checkpoint: Checkpoint, asked: str) -> str:
+    weights = sum(info.nbytes for info in checkpoint.all_tensors.values()) // 2
+    return choose_layout(asked, checkpoint.stored_layout, lambda: native.best_layout(device, weights, room))
+
+
 @dataclass
 class Placement:
     checkpoint: Checkpoint
@@ -47,8 +52,7 @@ class Placement:
             return self
         (only,) = places
         free = native.free_bytes(only)
-        weights, room = self._weights(), max(0, free - self.largest_bytes())
-        self.layout = choose_layout(layout, checkpoint.stored_layout, lambda: native.best_layout(only, weights, room))
+        self.layout = layout_on(only, max(0, free - self.largest_bytes()), checkpoint, layout)
         if (needed := self._least_bytes()) > free:
             detail = f": packed, it needs at least {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free"
             raise too_little_memory(checkpoint.name, only, detail)
@@ -61,9 +65,6 @@ class Placement:
                 "Allow more in max_memory, or choose a smaller model."
             )
         return {usable_device(place) for place in self.device_map.values()} | ({CPU} if self.unplaced else set())
-
-    def _weights(self) -> int:
-        return sum(info.nbytes for info in self.checkpoint.tensors.values()) // 2
 
     def largest_bytes(self) -> int:
         return max(info.nbytes for info in self.checkpoint.tensors.values())

@@ -12,11 +12,10 @@ from bitfold.checkpoint import Checkpoint, CheckpointError, resolve
 from bitfold.checkpoint.files import read_json
 from bitfold.checkpoint.finding import locate
 from bitfold.checkpoint.guard import CONFIG
+from bitfold.checkpoint.selection import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from bitfold.errors import LibraryError
 from bitfold.text import cause_of
 
-SETTINGS = "adapter_config.json"
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # The tasks whose head is in the adapter, and not in the base model.
 _TASKS = {
     "SEQ_CLS": "ModelForSequenceClassification",
@@ -41,7 +40,7 @@ class Adapter:
             stored = peft.load_peft_weights(self.folder, device="cpu")
             weights = {name.removeprefix("base_model.model."): value for name, value in stored.items()}
             _fit_vocabulary(model, weights)
-            safe = os.path.exists(os.path.join(self.folder, _WEIGHTS[0]))
+            safe = os.path.exists(os.path.join(self.folder, ADAPTER_WEIGHTS[0]))
             lacking = set(model.load_adapter(self.folder, adapter_name, use_safetensors=safe).missing_keys)
             if lacking:  # transformers leaves out DoRA's magnitudes, and in earlier releases whole layers
                 lacking &= set(peft.set_peft_model_state_dict(model, weights, adapter_name).missing_keys)
@@ -71,13 +70,13 @@ def _fit_vocabulary(model: Any, weights: dict[str, Any]) -> None:
 
 def find(name: str | os.PathLike[str], **where: Any) -> Adapter | None:
     folder, file = locate(name, **where)
-    if file not in (None, SETTINGS, *_WEIGHTS) or not folder.has(SETTINGS):
+    if file not in (None, ADAPTER_CONFIG, *ADAPTER_WEIGHTS) or not folder.has(ADAPTER_CONFIG):
         return None
-    settings = read_json(folder.path(SETTINGS))
+    settings = read_json(folder.path(ADAPTER_CONFIG))
     if not find_spec("peft"):
         raise LibraryError(f"{folder.label} has a PEFT adapter, and peft is not installed. Run `pip install peft`.")
-    if not (weights := next(filter(folder.has, _WEIGHTS), None)):
-        raise CheckpointError(f"{folder.label} has an {SETTINGS}, but not the adapter's {_WEIGHTS[0]}. Fetch it again.")
+    if not (weights := next(filter(folder.has, ADAPTER_WEIGHTS), None)):
+        raise CheckpointError(f"{folder.label} has an {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS[0]}. Fetch it again.")
     folder.fetch([weights])
     beside = folder.has(CONFIG) and any(".safetensors" in each and each != weights for each in folder.listing())
     base = None if beside else settings.get("base_model_name_or_path")

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from bitfold.checkpoint import guard
 from bitfold.checkpoint.finding import LOCATION_OPTIONS, location
+from bitfold.checkpoint.selection import ADAPTER_CONFIG
 from bitfold.errors import ArgumentError, BitfoldError
 from bitfold.integrations.pretrained.request import Request, requested
 from bitfold.integrations.transformers import adapters, method, reading
@@ -68,7 +69,7 @@ def load(request: Request, kind: Any, adapter: adapters.Adapter | None = None, /
     if type(config) is not kind.config_class and type(text := config.get_text_config()) is kind.config_class:
         config = text  # the language model alone, out of a vision-language checkpoint
     # An adapter is applied afterwards, once the vocabulary has been fitted to it.
-    with checkpoint.readable_folder(without=[adapters.SETTINGS]) as folder:
+    with checkpoint.readable_folder(without=[ADAPTER_CONFIG]) as folder:
         load.sees_weights &= folder == checkpoint.folder
         result = kind.from_pretrained(str(folder), config=config, quantization_config=method.carry(load), **options)
     model = result[0] if isinstance(result, tuple) else result

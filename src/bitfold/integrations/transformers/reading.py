@@ -3,7 +3,7 @@
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, GenerationConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
@@ -11,7 +11,6 @@ from bitfold.checkpoint import Checkpoint, CheckpointError, guard
 from bitfold.errors import BitfoldError
 from bitfold.text import cause_of
 
-_GENERATION = "generation_config.json"
 _TASKS = ("ModelForCausalLM", "ModelForSeq2SeqLM", "ModelForImageTextToText", "Model")
 
 
@@ -38,13 +37,6 @@ def read_config(checkpoint: Checkpoint, remote: dict[str, Any] | None, kwargs: d
     guard.put(config, False)
     unused.pop("name_or_path", None)
     return config, unused
-
-
-def read_generation_config(checkpoint: Checkpoint) -> Any:
-    with checkpoint.readable_folder() as folder:
-        if _GENERATION in checkpoint.files:
-            return GenerationConfig.from_pretrained(folder)
-        return GenerationConfig.from_pretrained(folder, guard.CONFIG, _from_model_config=True)
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Any:

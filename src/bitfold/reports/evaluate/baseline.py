@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from bitfold.checkpoint import Checkpoint
 from bitfold.integrations.transformers import adapters, reading
@@ -41,7 +42,7 @@ class Baseline:
         model = reading.model_class(checkpoint, config, None).from_pretrained(
             **source,
             config=config,
-            generation_config=reading.read_generation_config(checkpoint),
+            generation_config=_generation_config(checkpoint),
             dtype=torch.bfloat16,
             device_map="sequential" if spill and beside.type == "cuda" else {"": beside},
         )
@@ -49,6 +50,13 @@ class Baseline:
         if "state_dict" in source and (adapter := adapters.find(checkpoint)):
             adapter.apply(model)
         return model
+
+
+def _generation_config(checkpoint: Checkpoint) -> Any:
+    with checkpoint.readable_folder() as folder:
+        if "generation_config.json" in checkpoint.files:
+            return GenerationConfig.from_pretrained(folder)
+        return GenerationConfig.from_pretrained(folder, "config.json", _from_model_config=True)
 
 
 def _transformers_can_read(checkpoint: Checkpoint) -> bool:
