@@ -1,4 +1,4 @@
-// Programmatic dependent launch (PDL) for the small kernels of a decode step, and the reductions that they share.
+// Programmatic dependent launch (PDL) for the small kernels of a decode step, and the reduction that they share.
 #pragma once
 
 #include <utility>
@@ -34,14 +34,6 @@ __device__ __forceinline__ T warp_sum(T value) {
 #pragma unroll
   for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(kWholeWarp, value, distance);
   return value;
-}
-
-// Called once by the whole block. `of_warps` is shared memory, with a place for each warp.
-__device__ __forceinline__ float block_sum(float value, float* of_warps) {
-  value = warp_sum(value);
-  if (lane_index() == 0) of_warps[threadIdx.x / kLanes] = value;
-  __syncthreads();
-  return warp_sum(lane_index() < blockDim.x / kLanes ? of_warps[lane_index()] : 0.f);
 }
 
 }  // namespace bitfold::cuda

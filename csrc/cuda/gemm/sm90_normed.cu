@@ -1,6 +1,7 @@
 // Ends a product whose jobs were all split with one kernel: it adds the parts and the residual, and normalises.
 #include "cuda/common/bf16x8.cuh"
 #include "cuda/common/pdl.cuh"
+#include "cuda/common/rms_norm.cuh"
 #include "cuda/gemm/fused.cuh"
 
 namespace bitfold::cuda {
@@ -51,12 +52,8 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const Bf16x8 sum = Bf16x8::of([&](int c) { return held[c] + product[c]; });
   const bool real = threadIdx.x < vectors;
   if (real) reinterpret_cast<Bf16x8*>(norm.sum)[mine] = sum;
-  float squares = 0;
-#pragma unroll
-  for (int c = 0; c < 8; c++) squares += sum[c] * sum[c];
-  const float scale = rsqrtf(block_sum(real ? squares : 0, warp_squares) / float(parameters.rows) + norm.epsilon);
-  const Bf16x8 scaled = Bf16x8::of([&](int c) { return sum[c] * scale; });
-  if (real) y[mine] = Bf16x8::of([&](int c) { return weights[c] * scaled[c]; });
+  const float scale = rms_scale(real ? plus_squares(0, sum) : 0, float(parameters.rows), norm.epsilon, warp_squares);
+  if (real) y[mine] = normalised(sum, scale, weights);
 }
 
 }  // namespace

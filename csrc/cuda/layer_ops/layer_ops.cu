@@ -3,6 +3,7 @@
 
 #include "cuda/common/bf16x8.cuh"
 #include "cuda/common/pdl.cuh"
+#include "cuda/common/rms_norm.cuh"
 #include "cuda/layer_ops/layer_ops.h"
 
 namespace bitfold::cuda {
@@ -36,13 +37,12 @@ __global__ void __launch_bounds__(kMostThreads)
 #pragma unroll
   for (int i = 0, at = threadIdx.x; i < kHeld; i++, at += blockDim.x) {
     if (x && at < vectors) sum[row + at] = held[i] = Bf16x8::of([&](int c) { return held[i][c] + added[i][c]; });
-#pragma unroll
-    for (int c = 0; c < 8; c++) squares += held[i][c] * held[i][c];
+    squares = plus_squares(squares, held[i]);
   }
-  const float scale = rsqrtf(block_sum(squares, warp_squares) / float(8 * vectors) + epsilon);
+  const float scale = rms_scale(squares, float(8 * vectors), epsilon, warp_squares);
 #pragma unroll
   for (int i = 0, at = threadIdx.x; i < kHeld; i++, at += blockDim.x) {
-    if (at < vectors) out[row + at] = Bf16x8::of([&](int c) { return weights[i][c] * rounded(held[i][c] * scale); });
+    if (at < vectors) out[row + at] = normalised(held[i], scale, weights[i]);
   }
 }
 
