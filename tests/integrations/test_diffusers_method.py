@@ -56,10 +56,12 @@ def test_one_model(tmp_path, device):
     )
 
 
-def test_preparing_for_kbit_training_keeps_the_packs():
-    model = pytest.importorskip("peft").prepare_model_for_kbit_training(transformer(packed("flux")))
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_kwargs")
+@pytest.mark.parametrize("settings", [None, {"use_reentrant": True}])
+def test_preparing_for_kbit_training_keeps_the_packs(settings):
+    prepare = pytest.importorskip("peft").prepare_model_for_kbit_training
+    model = prepare(transformer(packed("flux")), gradient_checkpointing_kwargs=settings)
     assert model.is_gradient_checkpointing and summarize(model).share_packed > 0.9
-    assert not hasattr(model, "gradient_checkpointing_enable")
 
 
 def test_arguments_that_only_concern_the_loader():

@@ -29,6 +29,7 @@ HOMES = {
     "Frozen": "integrations.pretrained.training",
     "DiffusersModelQuantizer": "integrations.diffusers.method",
     "enable_checkpointing": "integrations.diffusers.members",
+    "skip_input_gradients": "integrations.diffusers.members",
     "compile_repeated_blocks": "integrations.diffusers.members",
     "cast_input": "integrations.diffusers.members",
     "BitfoldConfig": "config",

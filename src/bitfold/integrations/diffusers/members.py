@@ -25,6 +25,11 @@ def enable_checkpointing(model: members.Weak, **_: Any) -> None:
 
 
 @stable
+def skip_input_gradients() -> None:
+    """Only reentrant checkpointing needs them, and diffusers' is not."""
+
+
+@stable
 def compile_repeated_blocks(model: members.Weak, *args: Any, **kwargs: Any) -> None:
     owner: Any = model()
     type(owner).compile_repeated_blocks(owner, *args, **kwargs)
@@ -52,7 +57,9 @@ def adapt(root: nn.Module, config: BitfoldConfig) -> None:
         if isinstance(model, ModelMixin) and has_packs(model):
             members.attach(model, DiffusersModelQuantizer(config), config.save_packed)
             model.compile_repeated_blocks = partial(compile_repeated_blocks, members.Weak(model))
-            # PEFT calls it by transformers' name.
-            model.activation_checkpointing_enable = partial(enable_checkpointing, members.Weak(model))
+            # PEFT calls these by transformers' names.
+            enable = partial(enable_checkpointing, members.Weak(model))
+            model.activation_checkpointing_enable = model.gradient_checkpointing_enable = enable
+            model.enable_input_require_grads = skip_input_gradients
             if config.save_packed and hasattr(model, "_internal_dict"):
                 model._internal_dict = with_mark(model.config, True)
