@@ -9,6 +9,8 @@ from bitfold._core import torch_compat
 from bitfold.formats import STRIP_ROWS
 from bitfold.nn import extensions, stock_code
 
+_NEVER_CALLED = {nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList}
+
 
 class Hook:
     """Marks the hook that makes a parent's merged product, which is no change to the parent."""
@@ -37,31 +39,33 @@ def layer_of(parent: nn.Module, name: str) -> Any:
     return child._modules.get(inner) if inner else child
 
 
+def _runs_listed_code(module: nn.Module, stock: set[type]) -> bool:
+    """Apart from its forward hooks. `stock` gathers the classes that are known to."""
+    own = module.__dict__
+    if module._backward_hooks or module._backward_pre_hooks or own.get("inplace"):
+        return False
+    if type(module) in stock and "forward" not in own:
+        return True
+    if stock_code.runs_own_forward(module):
+        stock.add(type(module))
+        return True
+    return any(check(module) for check in extensions.transparent_forward_checks)
+
+
 def untouched(parent: nn.Module, own_hooks: int = 0) -> bool:
     """Whether only listed code can run between the start of a call of `parent` and its last sibling."""
     if len(parent._forward_pre_hooks) > own_hooks or torch_compat.has_global_hooks() or not input_name(type(parent)):
         return False
-    # With adapters there are dozens of modules to visit in every call, so each class is asked about once.
-    modules: list[nn.Module | None] = [parent]
-    stock: set[type] = set()
+    stock: set[type] = set()  # With adapters there are dozens of modules in every call, so each class is asked once.
+    modules = [child for name, child in parent._modules.items() if not _runs_later(type(parent), name)]
     while modules:
         if (module := modules.pop()) is None:
             continue
-        own, kind = module.__dict__, type(module)
-        if module._backward_hooks or module._backward_pre_hooks or own.get("inplace"):
+        called = type(module) not in _NEVER_CALLED
+        if called and (module._forward_pre_hooks or module._forward_hooks or not _runs_listed_code(module, stock)):
             return False
-        if "forward" in own or kind not in stock:
-            if stock_code.runs_own_forward(module):
-                stock.add(kind)
-            elif not any(check(module) for check in extensions.transparent_forward_checks):
-                return False
-        if module is parent:
-            modules += [child for name, child in parent._modules.items() if not _runs_later(kind, name)]
-        elif module._forward_pre_hooks or module._forward_hooks:
-            return False
-        else:
-            modules += module._modules.values()
-    return True
+        modules += module._modules.values()
+    return _runs_listed_code(parent, stock)
 
 
 def find(root: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Linear]]]:
