@@ -31,24 +31,29 @@ def location(options: dict[str, Any]) -> dict[str, Any]:
 def resolve(
     name: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     variant: str | None = None,
+    subfolder: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | Path | None = None,
+    local_files_only: bool = False,
+    force_download: bool = False,
     download: bool = True,
     dtype: object = None,
     salvage: bool = False,
-    **where: Any,
 ) -> Checkpoint:
-    """Opens a Hub id, a folder or one safetensors file, plain or packed. `where` has any of `LOCATION_OPTIONS`.
+    """Opens a Hub id, a folder or one safetensors file, plain or packed.
 
     Only the files that make up the model are downloaded. With `download=False` only configs and headers are, and a
     weight file follows when one of its tensors is read. With `dtype="bfloat16"`, a plain checkpoint's fp16, fp32 and
     fp64 tensors appear as bf16, and `cast_report` tells what that changes. With `salvage`, a packed folder's inventory
     stands in for an index that is lost or damaged.
     """
-    folder, file = locate(name, **where)
+    folder, file = locate(name, revision, subfolder, token, cache_dir, local_files_only, force_download)
     cast = casting.is_wanted(dtype) or (isinstance(name, Checkpoint) and any(part.is_cast for _, part in name.walk()))
     checkpoint = _Opener(variant, download, cast, salvage).open(folder, file)
     label = name.name if isinstance(name, Checkpoint) else os.fspath(name)
-    checkpoint.name = "/".join(filter(None, [label, where.get("subfolder")]))
+    checkpoint.name = "/".join(filter(None, [label, subfolder]))
     return checkpoint
 
 
