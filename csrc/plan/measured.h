@@ -3,7 +3,8 @@
 // They are fitted to timings of every block shape, to lose the least time by the planner's choice rather than to
 // predict times. The wgmma blocks of 64 tokens and more are fitted to an H100, that of 32 to an H200, and the rest to
 // both. Some are estimates instead: from an H100's timings, the mma blocks of 128 and 256 tokens; from an H200's,
-// kRereads and the wgmma blocks of 224 tokens and of `fast` at 256.
+// kRereads and the wgmma blocks of 224 tokens and of `fast` at 256. Check a refit on whole layers and on experts too:
+// constants that gain 0.4% on lone products can cost a layer 5%.
 // Other GPUs borrow all of them, with their own bandwidth and multiprocessor count. To refit some or all:
 //
 //   python benchmarks/planner/measure.py > mine.jsonl
