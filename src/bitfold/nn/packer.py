@@ -73,21 +73,19 @@ class Packer:
         return self._runs.get(slot, (self.root, [slot]))
 
     def put(self, slot: Slot, value: Tensor) -> None:
-        """Gives a slot its value, on its device: packed, once its siblings have come too, or else plain."""
-        if not self.expects(slot) or value.dtype != torch.bfloat16:
-            plain = value.unpack() if isinstance(value, PackedTensor) else value
-            slot.set(plain.detach().to(self._device_of(slot)), slot.get().requires_grad and value.is_floating_point())
-            return
+        """Gives an expected slot its bf16 value, which is packed on its device once its siblings have come too."""
         self._waiting[slot] = value
         parent, run = self._run_of(slot)
         if all(sibling in self._waiting for sibling in run):
             self._pack(parent, run)
 
     def fill(self) -> None:
-        """Packs the values that the slots hold already. Siblings go together, so that none waits for long."""
+        """Packs what the slots hold, and unpacks what is skipped. Siblings go together, so that none waits for long."""
         for slot in dict.fromkeys(sibling for each in self.slots for sibling in self._run_of(each)[1]):
-            if self.expects(slot) or (isinstance(slot.get(), PackedTensor) and any(map(self.config.skips, slot.names))):
+            if self.expects(slot):
                 self.put(slot, slot.get())
+            elif isinstance(weight := slot.get(), PackedTensor) and any(map(self.config.skips, slot.names)):
+                slot.set(weight.unpack().detach().to(self._device_of(slot)), weight.requires_grad)
         self.finish()
 
     def finish(self) -> None:
