@@ -28,7 +28,7 @@ def _copy(part: Checkpoint, name: str, target: Path, expected: str | None) -> li
         return [f"{error} It was left out."]
     # A file that was added after packing has no hash, and passes unless it is a link out of the Hub's cache.
     foreign = path.is_symlink() and "blobs" not in path.resolve().parts[-3:-1]
-    if hash_file(target) == expected or not (expected or foreign):
+    if not (expected or foreign) or hash_file(target) == expected:
         return []
     if foreign:  # It could lead to any of the user's files.
         target.unlink()
