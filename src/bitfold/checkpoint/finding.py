@@ -90,10 +90,8 @@ def locate(
 
 
 def _plain(entry: Entry, file: str, cast: bool) -> TensorInfo:
-    if cast and entry.dtype in casting.FLOATS:
-        nbytes = 2 * entry.nbytes // entry.element_bytes
-        return TensorInfo(entry.name, "BF16", entry.shape, nbytes, nbytes, None, file, cast_from=entry.dtype)
-    return TensorInfo.of(entry, entry.nbytes, None, file=file)
+    info = TensorInfo.of(entry, entry.nbytes, None, file=file)
+    return info.as_bf16() if cast and entry.dtype in casting.FLOATS else info
 
 
 def _shard(folder: Folder, name: str, cast: bool) -> Shard:

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
@@ -34,6 +34,11 @@ class TensorInfo(Entry):
     @classmethod
     def of(cls, source: Entry, stored_bytes: int, layout: str | None, *hashes: str, file: str = "") -> "TensorInfo":
         return cls(source.name, source.dtype, source.shape, source.nbytes, stored_bytes, layout, file, *hashes)
+
+    def as_bf16(self) -> "TensorInfo":
+        """A plain floating-point tensor as a cast would give it."""
+        nbytes = 2 * math.prod(self.shape)
+        return replace(self, dtype="BF16", nbytes=nbytes, stored_bytes=nbytes, cast_from=self.dtype)
 
     def stored_entry(self) -> Entry:
         dtype, shape = ("U8", (self.stored_bytes,)) if self.layout else (self.dtype, self.shape)

@@ -7,6 +7,7 @@ import torch
 from transformers import GenerationConfig
 
 from bitfold.checkpoint import Checkpoint
+from bitfold.checkpoint.guard import CONFIG
 from bitfold.integrations.transformers import adapters, reading
 from bitfold.reports.errors import ReportError
 
@@ -56,7 +57,7 @@ def _generation_config(checkpoint: Checkpoint) -> Any:
     with checkpoint.readable_folder() as folder:
         if "generation_config.json" in checkpoint.files:
             return GenerationConfig.from_pretrained(folder)
-        return GenerationConfig.from_pretrained(folder, "config.json", _from_model_config=True)
+        return GenerationConfig.from_pretrained(folder, CONFIG, _from_model_config=True)
 
 
 def _transformers_can_read(checkpoint: Checkpoint) -> bool:

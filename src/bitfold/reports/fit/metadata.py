@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,12 @@ from bitfold.checkpoint.files import read_json
 from bitfold.checkpoint.finding import locate
 from bitfold.checkpoint.guard import CONFIG, unguarded
 from bitfold.checkpoint.inventory import INVENTORY
-from bitfold.checkpoint.selection import is_weights
+from bitfold.checkpoint.selection import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_weights
 from bitfold.reports import kinds
 from bitfold.reports.fit import configs
 from bitfold.text import size
 
-_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_ADAPTER_WEIGHTS = ADAPTER_WEIGHTS[0]  # the one with a header
 # Where ModelOpt, AutoGPTQ, AutoAWQ and Quanto have kept their settings.
 _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quanto_qmap.json")
 # Words in the names of the methods that vLLM serves.
@@ -45,8 +45,7 @@ class Metadata:
         """As `--dtype bfloat16` would."""
         for place, info in enumerate(self.tensors):
             if info.dtype in casting.FLOATS and not info.xxh3 and not self.quantisation:
-                nbytes = 2 * math.prod(info.shape)
-                self.tensors[place] = replace(info, dtype="BF16", nbytes=nbytes, stored_bytes=nbytes)
+                self.tensors[place] = info.as_bf16()
 
 
 def read(name: str | os.PathLike[str]) -> Metadata:
@@ -55,12 +54,12 @@ def read(name: str | os.PathLike[str]) -> Metadata:
         folder, file = locate(name)
     except CheckpointError:
         return _read_model(name)  # which may find a config in the cache
-    if file not in (None, _ADAPTER_CONFIG, _ADAPTER_WEIGHTS) or not folder.has(_ADAPTER_CONFIG):
+    if file not in (None, ADAPTER_CONFIG, _ADAPTER_WEIGHTS) or not folder.has(ADAPTER_CONFIG):
         return _read_model(name)
     base: str | None
     if folder.has(CONFIG) and any(is_weights(each) and each != _ADAPTER_WEIGHTS for each in folder.listing()):
         base = os.fspath(name).removesuffix(file or "")
-    elif not isinstance(base := read_json(folder.path(_ADAPTER_CONFIG)).get("base_model_name_or_path") or None, str):
+    elif not isinstance(base := read_json(folder.path(ADAPTER_CONFIG)).get("base_model_name_or_path") or None, str):
         raise CheckpointError(f"{folder.label} is a PEFT adapter that names no base model. Ask about the base model.")
     try:
         found = _read_model(base)
